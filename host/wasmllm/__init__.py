@@ -1,0 +1,1 @@
+"""LLM inference and embeddings for sandboxed WebAssembly components."""

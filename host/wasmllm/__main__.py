@@ -1,0 +1,3 @@
+from wasmllm.cli import main
+
+main()

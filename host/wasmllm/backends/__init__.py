@@ -1,0 +1,1 @@
+"""Where models run: local worker processes, remote servers or Ray Serve."""

@@ -1,0 +1,60 @@
+"""The `[models.<name>]` tables."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from wasmllm.config.schema import Count, Seconds, Table
+
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+Quantize = Literal["auto", "none", "int8", "int4"]
+KvCacheDtype = Literal["auto", "float16", "int8"]
+
+
+class Precision(Table):
+    """What decides a model's arithmetic; `auto` is resolved when its files have been read."""
+
+    dtype: Dtype = "auto"
+    quantize: Quantize = "auto"
+    device: str = "auto"
+    kv_cache_dtype: KvCacheDtype = "auto"
+
+
+class ModelSettings(Table):
+    """One table as written. A limit left at None is derived from the model and the machine."""
+
+    path: str | None = None
+    hub: str | None = None
+    dtype: Dtype | Literal["float", "half"] = "auto"
+    quantize: Quantize = "auto"
+    device: str = "auto"
+    kv_cache_dtype: KvCacheDtype = "auto"
+    prompt_format: Literal["raw", "chat"] = "raw"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    speculation: bool = True
+    max_input_tokens: Count | None = None
+    max_total_tokens: Count | None = None
+    max_batch_size: Count | None = None
+    max_batch_prefill_tokens: Count | None = None
+    max_concurrent_requests: Count | None = None
+    kv_cache_mib: Count | None = None
+    step_timeout_seconds: Seconds = 120.0
+    idle_unload_seconds: Seconds | None = None
+    preload: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        dtype: Dtype
+        match self.dtype:
+            case "float":
+                dtype = "float32"
+            case "half":
+                dtype = "float16"
+            case _:
+                dtype = self.dtype
+        return Precision(
+            dtype=dtype,
+            quantize=self.quantize,
+            device=self.device,
+            kv_cache_dtype=self.kv_cache_dtype,
+        )

@@ -1,0 +1,14 @@
+"""The `[tenants.<name>]` tables."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from wasmllm.config.schema import Count, Table
+
+
+class TenantSettings(Table):
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    tokens_per_minute: Count | None = None
+    max_concurrent_requests: Count | None = None
+    max_contexts: Count = 256

@@ -1,0 +1,1 @@
+"""The loop that schedules, runs and samples requests on one loaded model."""

@@ -1,0 +1,46 @@
+"""The one exception tree. Every message names the cause and the remedy."""
+
+from enum import StrEnum
+
+
+class WasmllmError(Exception):
+    """A failure that a user can understand and mend; shown without a traceback."""
+
+
+class ConfigError(WasmllmError):
+    """A runtime config, manifest or flag is wrong."""
+
+
+class ComponentError(WasmllmError):
+    """A guest could not be built, loaded or run."""
+
+
+class ModelError(WasmllmError):
+    """A model directory is missing, incomplete or cannot be run as configured."""
+
+
+class ErrorKind(StrEnum):
+    """Why a call on a model failed, in terms that the caller can act on."""
+
+    DENIED = "denied"
+    UNKNOWN_MODEL = "unknown-model"
+    INVALID_INPUT = "invalid-input"
+    TOO_LONG = "too-long"
+    UNSUPPORTED = "unsupported"
+    OVERLOADED = "overloaded"
+    QUOTA = "quota"
+    TIMED_OUT = "timed-out"
+    RUNTIME = "runtime"
+
+
+class InferenceError(WasmllmError):
+    """One call on a model failed. The message may be shown to the guest that made the call."""
+
+    def __init__(self, kind: ErrorKind, message: str, retry_after: float | None = None) -> None:
+        super().__init__(kind, message, retry_after)
+        self.kind = kind
+        self.message = message
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,1 @@
+"""Model directories, and the runners that do their arithmetic."""
