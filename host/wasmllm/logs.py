@@ -9,7 +9,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _TextFormatter(logging.Formatter):
-    """Escapes control characters, so that a guest's text cannot forge a line or drive a terminal."""
+    """Escapes control characters, so a guest's text cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         message = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], record.message)

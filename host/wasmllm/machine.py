@@ -50,7 +50,7 @@ def _cgroup_values(root: Path, name: str) -> Iterator[str]:
     except OSError:
         lines = []
     groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in lines} | {Path()}
-    for group in sorted({ancestor for group in groups for ancestor in (group, *group.parents)}):
+    for group in sorted({ancestor for own in groups for ancestor in (own, *own.parents)}):
         try:
             yield (root / group / name).read_text().strip()
         except OSError:

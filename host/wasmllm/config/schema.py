@@ -73,9 +73,9 @@ def _explain(value: object, kind: inspect.Type, key: str) -> str | None:
     """The first fault under `key`. msgspec's own message hides table names and allowed values."""
     options = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     options = tuple(option for option in options if not isinstance(option, inspect.NoneType))
-    if tables := [option for option in options if isinstance(option, inspect.StructType)]:
-        if isinstance(value, dict):
-            return _explain_table(value, tables, key)
+    tables = [option for option in options if isinstance(option, inspect.StructType)]
+    if tables and isinstance(value, dict):
+        return _explain_table(value, tables, key)
     for option in options:
         if isinstance(option, inspect.DictType) and isinstance(value, dict):
             return _first(

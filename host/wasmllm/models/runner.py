@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
-"""Tokens in one page of KV. Position `p` lives in slot `p % PAGE_SIZE` of `pages[p // PAGE_SIZE]`."""
+"""Tokens in a page of KV. Position `p` is slot `p % PAGE_SIZE` of `pages[p // PAGE_SIZE]`."""
 
 
 class Attachment(Protocol):
