@@ -1,5 +1,6 @@
 """The one exception tree. Every message names the cause and the remedy."""
 
+import logging
 from enum import StrEnum
 
 
@@ -44,3 +45,13 @@ class InferenceError(WasmllmError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def unexpected(error: BaseException, log: logging.Logger) -> InferenceError:
+    """What to tell a caller of any exception. The details of a foreign one go to the log alone."""
+    if isinstance(error, InferenceError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return InferenceError(
+        ErrorKind.RUNTIME, f"the request failed with {type(error).__name__}; see the host's log"
+    )

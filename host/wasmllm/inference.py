@@ -1,7 +1,7 @@
 """Where the guest side and the model side meet: plain requests, results and two protocols."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, Protocol
@@ -96,6 +96,10 @@ class Chat:
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
     """To force one tool, offer it alone and say "required"."""
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
 
 
 Prompt = Text | Tokens | Chat
@@ -194,8 +198,18 @@ class Chunk:
 
     text: str
     tokens: tuple[int, ...] = ()
-    """Empty from a remote server that does not tell its ids."""
+    """With the end-of-text token, if one came. Empty from a server that does not tell its ids."""
     logprobs: tuple[TokenLogprob, ...] = ()
+
+    @staticmethod
+    def join(chunks: Sequence["Chunk"]) -> "Chunk":
+        if len(chunks) == 1:
+            return chunks[0]
+        return Chunk(
+            "".join(chunk.text for chunk in chunks),
+            tuple(token for chunk in chunks for token in chunk.tokens),
+            tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        )
 
 
 class FinishReason(StrEnum):
@@ -248,12 +262,8 @@ def drain(generation: Generation, deadline: Deadline) -> Completion:
             chunks.append(chunk)
     finally:
         outcome = generation.close()
-    return Completion(
-        "".join(chunk.text for chunk in chunks),
-        tuple(token for chunk in chunks for token in chunk.tokens),
-        tuple(entry for chunk in chunks for entry in chunk.logprobs),
-        outcome,
-    )
+    whole = Chunk.join(chunks)
+    return Completion(whole.text, whole.tokens, whole.logprobs, outcome)
 
 
 # Embeddings and reranking
@@ -321,6 +331,10 @@ class Query:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EvaluateRequest(_Call):
     queries: tuple[Query, ...]
+
+    @property
+    def unpaid_tokens(self) -> int:
+        return sum(max(0, len(query.tokens) - query.paid_tokens) for query in self.queries)
 
 
 @dataclass(frozen=True, slots=True)

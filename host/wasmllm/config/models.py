@@ -10,6 +10,8 @@ Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Quantize = Literal["auto", "none", "int8", "int4"]
 KvCacheDtype = Literal["auto", "float16", "int8"]
 
+DEFAULT_PLACES = 256
+
 
 class Precision(Table):
     """What decides a model's arithmetic; `auto` is resolved when its files have been read."""
@@ -41,6 +43,10 @@ class ModelSettings(Table):
     step_timeout_seconds: Seconds = 120.0
     idle_unload_seconds: Seconds | None = None
     preload: bool = False
+
+    @property
+    def request_places(self) -> int:
+        return self.max_concurrent_requests or max(DEFAULT_PLACES, self.max_batch_size or 0)
 
     @property
     def precision(self) -> Precision:

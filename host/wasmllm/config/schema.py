@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import msgspec
 from msgspec import Meta, inspect
@@ -21,6 +21,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 T = TypeVar("T")
 
 
+@dataclass_transform(frozen_default=True)
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The base of every table of a config file."""
 

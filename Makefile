@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CONFIG := --runtime-config-file models/runtime-config.toml
+PACKAGING := pyproject.toml constraints.txt setup.py
+KERNELS := $(wildcard host/wasmllm/kernels/*.[ch] host/wasmllm/kernels/*/*.[ch])
+
+.PHONY: demo test lint bench install
+
+## Pull two small models, build an example guest and stream its answer.
+demo: install models/llama2-chat models/all-minilm-l6-v2
+	$(BIN)/wasmllm build examples/streaming/app.py -o examples/streaming/app.wasm
+	$(BIN)/wasmllm run examples/streaming/app.wasm --ai-model llama2-chat $(CONFIG)
+
+## Lint, types, import rules and tests. Narrow it with ARGS="tests/engine -k stop".
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+## Time wasmllm beside its peers. Narrow it with ARGS; ARGS=--help lists the sections.
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install: $(VENV)/.installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+$(VENV)/.installed: $(PACKAGING) $(KERNELS) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test: $(PACKAGING) $(KERNELS) | $(BIN)/python
+	$(INSTALL) --editable ".[ray]" --group test
+	touch $(VENV)/.installed $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(INSTALL) --group bench
+	touch $@
+
+models/llama2-chat: | install
+	$(BIN)/wasmllm models pull HuggingFaceTB/SmolLM2-360M-Instruct --name $(@F) $(CONFIG)
+
+models/all-minilm-l6-v2: | install
+	$(BIN)/wasmllm models pull sentence-transformers/all-MiniLM-L6-v2 --name $(@F) $(CONFIG)

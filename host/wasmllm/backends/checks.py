@@ -1,0 +1,153 @@
+"""The limits on a request that need no model to check, the same on every back end."""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import (
+    Chat,
+    Choices,
+    EvaluateRequest,
+    GenerateRequest,
+    JsonSchema,
+    Options,
+    Prompt,
+    Regex,
+    Text,
+    Tokens,
+)
+
+MAX_PROMPT_BYTES = 4 << 20
+MAX_PROMPT_TOKENS = 4 << 20
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_CHOICES = 4096
+MAX_STOPS = 64
+MAX_BANNED_WORDS = 256
+MAX_PHRASE_BYTES = 256
+MAX_LOGIT_BIASES = 4096
+MAX_ALTERNATIVES = 64
+MAX_TEXTS = 8192
+MAX_TEXTS_BYTES = 16 << 20
+MAX_QUERIES = 256
+MAX_CANDIDATES = 1024
+
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+
+
+def check_generation(request: GenerateRequest) -> int:
+    """Returns the size of the prompt's text in bytes."""
+    prompt, options = request.prompt, request.options
+    _check_sampling(options)
+    _check_phrases("stop strings", options.stop, MAX_STOPS)
+    _check_phrases("banned words", options.banned_words, MAX_BANNED_WORDS)
+    match options.constraint:
+        case JsonSchema(source) | Regex(source):
+            _check_bytes("the constraint", [source], MAX_CONSTRAINT_BYTES)
+        case Choices(choices):
+            _within("the number of choices", len(choices), 1, MAX_CHOICES)
+            _check_bytes("the list of choices", choices, MAX_CONSTRAINT_BYTES)
+    if options.constraint and options.stop:
+        raise _invalid("a stop string could cut a constrained answer short; give only one of them")
+    if options.constraint and isinstance(prompt, Chat) and prompt.may_call_tools:
+        raise _invalid("an answer cannot both follow a constraint and call tools; give only one")
+    return check_prompt(prompt)
+
+
+def check_prompt(prompt: Prompt) -> int:
+    """Returns the size of its text in bytes."""
+    match prompt:
+        case Text(text):
+            return _check_bytes("the prompt", [text], MAX_PROMPT_BYTES, ErrorKind.TOO_LONG)
+        case Tokens(ids):
+            _within("the number of tokens", len(ids), 0, MAX_PROMPT_TOKENS)
+            return 0
+    _within("the number of messages", len(prompt.messages), 1, MAX_MESSAGES)
+    _check_tools(prompt)
+    return _check_bytes("the chat", list(_chat_texts(prompt)), MAX_PROMPT_BYTES, ErrorKind.TOO_LONG)
+
+
+def check_texts(texts: Collection[str], query: str = "") -> int:
+    """Returns their size in bytes, with the query once for each."""
+    _within("the number of texts", len(texts), 0, MAX_TEXTS)
+    paired = [part for text in texts for part in (query, text)]
+    return _check_bytes("the list of texts", paired, MAX_TEXTS_BYTES, ErrorKind.TOO_LONG)
+
+
+def check_evaluation(request: EvaluateRequest) -> None:
+    queries = request.queries
+    _within("the number of contexts in one call", len(queries), 1, MAX_QUERIES)
+    _within("the number of tokens", sum(len(q.tokens) for q in queries), 0, MAX_PROMPT_TOKENS)
+    for query in queries:
+        if not query.tokens:
+            raise _invalid("the context is empty; append something to it first")
+        _within("the number of candidates", query.candidates, 0, MAX_CANDIDATES)
+        _within("the number of scored tokens", query.scored, 0, len(query.tokens) - 1)
+
+
+def _check_sampling(options: Options) -> None:
+    _within("max-tokens", options.max_tokens or 0, 0, math.inf)
+    _within("temperature", options.temperature, -1e6, 1e6)
+    _within("top-k", options.top_k, 0, math.inf)
+    _within("top-p", options.top_p, 0, 1)
+    _within("min-p", options.min_p, 0, 1)
+    _within("the repeat penalty's token count", options.repeat_last_n, 0, math.inf)
+    _within("the repeat penalty", options.repeat_penalty, 0.01 if options.repeat_last_n else 0, 100)
+    _within("the presence penalty", options.presence_penalty, -100, 100)
+    _within("the frequency penalty", options.frequency_penalty, -100, 100)
+    _within("the number of alternatives", options.logprobs or 0, 0, MAX_ALTERNATIVES)
+    _within("the number of logit biases", len(options.logit_bias), 0, MAX_LOGIT_BIASES)
+    for _, bias in options.logit_bias:
+        _within("a logit bias", bias, -math.inf, 1e6)
+
+
+def _check_phrases(what: str, phrases: Collection[str], limit: int) -> None:
+    _within(f"the number of {what}", len(phrases), 0, limit)
+    for phrase in phrases:
+        if not _check_bytes(f"one of the {what}", [phrase], MAX_PHRASE_BYTES):
+            raise _invalid(f"one of the {what} is empty; leave it out")
+
+
+def _check_tools(chat: Chat) -> None:
+    _within("the number of tools", len(chat.tools), int(chat.tool_choice == "required"), MAX_TOOLS)
+    names = [tool.name for tool in chat.tools]
+    if not all(map(_TOOL_NAME.fullmatch, names)):
+        raise _invalid("a tool's name must be 1 to 128 letters, digits, `_`, `-` or `.`; rename it")
+    if len(set(names)) < len(names):
+        raise _invalid("two tools have the same name; rename one")
+    _check_bytes("the tools' schemas", [t.parameters for t in chat.tools], MAX_CONSTRAINT_BYTES)
+
+
+def _chat_texts(chat: Chat) -> Iterator[str]:
+    for tool in chat.tools:
+        yield from (tool.name, tool.description, tool.parameters)
+    for message in chat.messages:
+        yield from (message.role, message.tool_call_id or "")
+        yield from (part for part in message.content if isinstance(part, str))
+        for call in message.tool_calls:
+            yield from (call.id, call.name, call.arguments)
+
+
+def _check_bytes(
+    what: str, texts: Collection[str], limit: int, kind: ErrorKind = ErrorKind.INVALID_INPUT
+) -> int:
+    size = sum(map(len, texts))
+    try:
+        size = size if size > limit else sum(len(text.encode()) for text in texts)
+    except UnicodeEncodeError:
+        raise _invalid(f"{what} holds half of a surrogate pair; send valid Unicode") from None
+    if size > limit:
+        raise InferenceError(kind, f"{what} has {size} bytes or more; shorten it to {limit}")
+    return size
+
+
+def _within(what: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        allowed = f"at least {low:.10g}" if high == math.inf else f"from {low:.10g} to {high:.10g}"
+        raise _invalid(f"{what} is {value:.10g}; it must be {allowed}")
+
+
+def _invalid(message: str) -> InferenceError:
+    return InferenceError(ErrorKind.INVALID_INPUT, message)

@@ -1,0 +1,184 @@
+"""Which models are loaded: one worker for each directory and settings, within a memory budget."""
+
+import logging
+import threading
+import time
+from dataclasses import asdict, dataclass, field, replace
+
+from msgspec import structs
+
+from wasmllm.backends.calls import Call
+from wasmllm.backends.messages import Load
+from wasmllm.backends.worker import Worker
+from wasmllm.config.models import ModelSettings
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.engine.events import Request
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import ModelStatus
+from wasmllm.models.catalog import Catalog, ModelSource
+
+log = logging.getLogger(__name__)
+
+FIRST_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 30.0
+WORKER_OVERHEAD_BYTES = 64 << 20
+_TIDY_SECONDS = 0.5
+_RETRY_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A model, across the workers that have served it."""
+
+    load: Load
+    names: dict[str, None] = field(default_factory=dict)
+    worker: Worker | None = None
+    expected_bytes: int = 0
+    crashes_in_a_row: int = 0
+    past: ModelStatus = field(default_factory=lambda: ModelStatus((), "unloaded"))
+
+    @property
+    def live(self) -> Worker | None:
+        return self.worker if self.worker is not None and self.worker.alive else None
+
+    def footprint(self) -> int:
+        """Mapped weights are not resident until they have been used."""
+        if (worker := self.live) is None:
+            return 0
+        return worker.memory_bytes if worker.has_answered else self.expected_bytes
+
+    def status(self) -> ModelStatus:
+        past, worker = self.past, self.worker
+        if worker is None:
+            return replace(past, names=tuple(self.names))
+        failed = worker.state in ("crashed", "load-failed")
+        status = ModelStatus(
+            tuple(self.names),
+            "failed" if failed else "unloaded",
+            worker.description,
+            loads=past.loads + bool(worker.description),
+            failures=past.failures + failed,
+        )
+        if worker.alive:
+            state = "ready" if worker.description else "loading"
+            current = {**asdict(worker.stats), "state": state, "memory_bytes": worker.memory_bytes}
+            status = replace(status, **current)
+        return replace(
+            status,
+            cached_tokens=past.cached_tokens + worker.stats.cached_tokens,
+            preemptions=past.preemptions + worker.stats.preemptions,
+        )
+
+    def start(self, name: str) -> Worker:
+        """A failed load is tried again at once; a worker that keeps dying waits ever longer."""
+        delay = 0.0
+        if (last := self.worker) is not None:
+            self.past = self.status()
+            before = 0 if last.has_answered else self.crashes_in_a_row
+            self.crashes_in_a_row = before + 1 if last.state == "crashed" else 0
+        if self.crashes_in_a_row > 1:
+            doublings = min(self.crashes_in_a_row - 2, 16)
+            delay = min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
+            log.warning("`%s` keeps failing; restarting it in %g s", name, delay)
+        self.worker = Worker(name, self.load, delay)
+        return self.worker
+
+
+class ModelCache:
+    def __init__(self, config: RuntimeConfig, catalog: Catalog, budget_bytes: int) -> None:
+        self._config = config
+        self._catalog = catalog
+        self._budget = budget_bytes
+        self._lock = threading.Lock()
+        self._entries: dict[tuple[ModelSource, ModelSettings], _Entry] = {}
+        self._by_name: dict[str, _Entry] = {}
+        self._closed = threading.Event()
+        self._janitor = threading.Thread(target=self._tidy, daemon=True)
+        self._janitor.start()
+
+    def submit(self, request: Request) -> Call:
+        """The call is counted before the lock is let go, so its model cannot be taken for idle."""
+        with self._lock:
+            if (entry := self._by_name.get(request.model)) and (worker := entry.live):
+                return worker.submit(request)
+        source = self._catalog.locate(request.model)
+        weight_bytes = source.weight_bytes()
+        with self._lock:
+            return self._worker(request.model, source, weight_bytes).submit(request)
+
+    def preload(self, name: str) -> None:
+        source = self._catalog.locate(name)
+        with self._lock:
+            self._worker(name, source, source.weight_bytes())
+
+    def status(self) -> list[ModelStatus]:
+        with self._lock:
+            return [entry.status() for entry in self._entries.values()]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            workers = [entry.worker for entry in self._entries.values() if entry.worker]
+        for worker in workers:
+            worker.stop()
+        for worker in workers:
+            worker.join()
+        self._janitor.join()
+
+    def _worker(self, name: str, source: ModelSource, weight_bytes: int) -> Worker:
+        if self._closed.is_set():
+            raise InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
+        settings = _worker_settings(self._config.model(name))
+        if (entry := self._entries.get((source, settings))) is None:
+            weights = {name: table.weight for name, table in self._config.tables.tenants.items()}
+            load = Load(source, settings, weights, log.getEffectiveLevel())
+            entry = self._entries[source, settings] = _Entry(load)
+        entry.names[name] = None
+        self._by_name[name] = entry
+        if worker := entry.live:
+            return worker
+        entry.expected_bytes = weight_bytes + WORKER_OVERHEAD_BYTES
+        if not self._make_room(entry.expected_bytes):
+            raise InferenceError(
+                ErrorKind.OVERLOADED,
+                f"busy models leave no memory to load `{name}`; try again soon, or raise "
+                "`memory_budget_mib`",
+                _RETRY_SECONDS,
+            )
+        return entry.start(name)
+
+    def _make_room(self, needed: int) -> bool:
+        """Unload idle models, least recently used first. A model on its own always fits."""
+        sizes = {worker: e.footprint() for e in self._entries.values() if (worker := e.live)}
+        idle = sorted((worker for worker in sizes if worker.idle), key=lambda w: w.last_active)
+        busy = sum(size for worker, size in sizes.items() if worker not in idle)
+        if needed and busy and busy + needed > self._budget:
+            return False
+        for worker in idle:
+            if sum(sizes.values()) + needed <= self._budget or (not needed and len(sizes) == 1):
+                break
+            worker.unload("to stay within the memory budget")
+            del sizes[worker]
+        return True
+
+    def _tidy(self) -> None:
+        while not self._closed.wait(_TIDY_SECONDS):
+            with self._lock:
+                self._make_room(0)
+                now = time.monotonic()
+                for entry in self._entries.values():
+                    worker, limit = entry.live, entry.load.settings.idle_unload_seconds
+                    if limit and worker and worker.idle and now - worker.last_active > limit:
+                        worker.unload(f"after {limit:g} s without a request")
+
+
+def _worker_settings(settings: ModelSettings) -> ModelSettings:
+    """Without what belongs to a name, so that names for the same thing share a worker."""
+    return structs.replace(
+        settings,
+        path=None,
+        hub=None,
+        prompt_format="raw",
+        preload=False,
+        dtype=settings.precision.dtype,
+    )

@@ -1,0 +1,225 @@
+"""The host's end of a worker process: starts it, talks to it, and notices when it is gone."""
+
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Literal
+
+import psutil
+
+from wasmllm.backends import messages
+from wasmllm.backends.calls import Call
+from wasmllm.engine.events import EngineStats, Progress, Request
+from wasmllm.errors import ErrorKind, InferenceError
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 10.0
+"""A loaded worker that misses its heartbeats for this long has hung."""
+LOADING_SILENCE_SECONDS = 600.0
+"""Libraries hold the GIL for long stretches while they load."""
+_RETRY_SECONDS = 1.0
+_STDERR = 2
+
+State = Literal["loading", "ready", "stopped", "load-failed", "crashed"]
+
+
+class Worker:
+    """No method waits for the process, so one model can never stall the callers of another."""
+
+    def __init__(self, name: str, load: messages.Load, delay: float = 0.0) -> None:
+        self._name = name
+        self._load = load
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self._outbox: SimpleQueue[messages.Load | messages.Command | None] = SimpleQueue()
+        self._outbox.put(load)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._failure = ""
+        self._ended = threading.Event()
+        self.state: State = "loading"
+        self.description = ""
+        self.stats = EngineStats()
+        self.has_answered = False
+        self.last_active = time.monotonic()
+        self._thread = threading.Thread(target=self._supervise, args=(delay,), daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return not self._ended.is_set()
+
+    @property
+    def idle(self) -> bool:
+        return self.state == "ready" and not self._calls
+
+    @property
+    def memory_bytes(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            if self._process is not None and self.alive:
+                return psutil.Process(self._process.pid).memory_info().rss
+        return 0
+
+    def submit(self, request: Request) -> Call:
+        number = next(self._numbers)
+        call = Call(
+            request.tenant,
+            cancel=lambda: self._cancel(number),
+            acknowledge=lambda tokens: self._outbox.put(messages.Acknowledge(number, tokens)),
+        )
+        with self._lock:
+            if not self.alive:
+                raise InferenceError(ErrorKind.RUNTIME, self._failure)
+            self._require_place(request)
+            self._calls[number] = call
+            self._outbox.put(messages.Submit(number, request))
+        return call
+
+    def unload(self, reason: str) -> None:
+        log.info("unloading `%s` %s", self._name, reason)
+        self.stop()
+
+    def stop(self) -> None:
+        self._end("stopped", f"`{self._name}` was stopped; try again")
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _require_place(self, request: Request) -> None:
+        """When the places are gone, a tenant below an equal share may still take one."""
+        places = self._load.settings.request_places
+        if len(self._calls) < places:
+            return
+        held = Counter(call.tenant for call in self._calls.values())
+        share = places // len({*held, request.tenant})
+        if held[request.tenant] >= share or len(self._calls) >= 2 * places:
+            raise InferenceError(
+                ErrorKind.OVERLOADED,
+                f"`{request.model}` is at its `max_concurrent_requests` of {places}; try again",
+                _RETRY_SECONDS,
+            )
+
+    def _cancel(self, number: int) -> None:
+        if self._forget(number):
+            self._outbox.put(messages.Cancel(number))
+
+    def _forget(self, number: int) -> Call | None:
+        with self._lock:
+            self.last_active = time.monotonic()
+            return self._calls.pop(number, None)
+
+    def _end(self, state: State, failure: str) -> None:
+        with self._lock:
+            if not self.alive:
+                return
+            self.state, self._failure = state, failure
+            self._ended.set()
+            calls, self._calls = self._calls, {}
+            if self._process is not None:
+                self._process.kill()
+        self._outbox.put(None)
+        if state != "stopped":
+            # A caller reports it; only a failure that nobody was waiting on would go unseen.
+            quiet = calls and state == "load-failed"
+            log.log(logging.DEBUG if quiet else logging.WARNING, "%s", failure)
+        for call in calls.values():
+            call.deliver(InferenceError(ErrorKind.RUNTIME, failure))
+
+    def _supervise(self, delay: float) -> None:
+        self._ended.wait(delay)
+        try:
+            connection = self._spawn()
+        except OSError as error:
+            self._end("crashed", f"cannot start a worker for `{self._name}`: {error.strerror}")
+            return
+        if connection is None or self._process is None:
+            return
+        sender = threading.Thread(target=self._send_all, args=(connection,), daemon=True)
+        with connection:
+            sender.start()
+            try:
+                fault = self._receive_all(connection)
+            except (EOFError, OSError):
+                fault = _describe_exit(self._process)
+            self._end("crashed", f"the worker of `{self._name}` {fault}; try again")
+            self._process.wait()
+            sender.join()
+
+    def _spawn(self) -> Connection | None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._lock:
+            if not self.alive:
+                return None
+            log.debug("loading `%s`", self._name)
+            # In a session of its own, Ctrl-C misses it. It ends when our end of the socket closes.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "wasmllm.backends.worker_main", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            )
+            return Connection(ours.detach())
+
+    def _send_all(self, connection: Connection) -> None:
+        with contextlib.suppress(OSError):
+            while (command := self._outbox.get()) is not None:
+                connection.send(command)
+
+    def _receive_all(self, connection: Connection) -> str:
+        """Runs until the worker hangs, and says how."""
+        began = time.monotonic()
+        step_timeout = self._load.settings.step_timeout_seconds
+        while True:
+            silence = SILENCE_SECONDS if self.state == "ready" else LOADING_SILENCE_SECONDS
+            # The second look is for a host that was itself suspended.
+            if not (connection.poll(silence) or connection.poll(2 * messages.HEARTBEAT_SECONDS)):
+                return f"hung for {silence:g} s"
+            match connection.recv():
+                case messages.Report() as report:
+                    self._deliver(report)
+                case messages.Heartbeat(seconds) if seconds > step_timeout:
+                    return f"hung in one step for over {step_timeout:g} s (`step_timeout_seconds`)"
+                case messages.Log(level, message):
+                    log.log(level, "%s: %s", self._name, message)
+                case messages.Ready(description):
+                    self._become_ready(description, time.monotonic() - began)
+                case messages.LoadFailed(message):
+                    self._end("load-failed", f"cannot load `{self._name}`: {message}")
+
+    def _become_ready(self, description: str, seconds: float) -> None:
+        with self._lock:
+            if self.alive:
+                self.state, self.description = "ready", description
+                self.last_active = time.monotonic()
+        log.info("loaded `%s` in %.1f s: %s", self._name, seconds, description)
+
+    def _deliver(self, report: messages.Report) -> None:
+        self.stats = report.stats
+        for number, news in report.events:
+            if isinstance(news, Progress):
+                call = self._calls.get(number)
+            else:
+                call = self._forget(number)
+                self.has_answered |= not isinstance(news, InferenceError)
+            if call is not None:
+                call.deliver(news)
+
+
+def _describe_exit(process: subprocess.Popen[bytes]) -> str:
+    try:
+        status = process.wait(timeout=1)
+    except subprocess.TimeoutExpired:
+        return "stopped answering"
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

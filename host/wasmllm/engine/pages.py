@@ -1,0 +1,189 @@
+"""Who holds which page of KV, and the prefix cache over the pages that nobody holds."""
+
+import bisect
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from wasmllm.models.runner import PAGE_SIZE
+
+Key = tuple[int, ...]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+@dataclass(eq=False, slots=True)
+class _Branch:
+    """The cached pages that continue one prefix, in the order of their tokens."""
+
+    keys: list[Key] = field(default_factory=list)
+    pages: dict[Key, "_CachedPage"] = field(default_factory=dict)
+
+    def closest(self, key: Key) -> tuple["_CachedPage | None", int]:
+        """The page that starts most like `key`, and how many tokens they share."""
+        best, shared = None, 0
+        index = bisect.bisect_left(self.keys, key)
+        for neighbour in self.keys[max(0, index - 1) : index + 1]:
+            if (length := _shared_length(neighbour, key)) > shared:
+                best, shared = self.pages[neighbour], length
+        return best, shared
+
+
+@dataclass(eq=False, slots=True)
+class _CachedPage:
+    """A page that is never written again. Whoever holds it holds the pages before it too."""
+
+    id: int
+    key: Key
+    scope: Hashable
+    branch: _Branch
+    children: _Branch = field(default_factory=_Branch)
+    holders: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    """One sequence's pages: first the full ones that are in the cache, then its own."""
+
+    scope: Hashable | None
+    """Only tables of one scope share pages; None shares nothing."""
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0
+    """How many positions have their KV."""
+    cached: list[_CachedPage] = field(default_factory=list)
+
+
+class PagePool:
+    """Each page is free, private to one table, or cached; a cached page may have many holders."""
+
+    def __init__(self, total: int, copy_page: Callable[[int, int], None]) -> None:
+        self.total = total
+        self._copy_page = copy_page
+        self._untouched = 0
+        self._free: list[int] = []
+        # Oldest first. Tables let go from their end, so a page comes before its parent.
+        self._idle: OrderedDict[_CachedPage, None] = OrderedDict()
+        self._roots: dict[Hashable, _Branch] = {}
+
+    @property
+    def available(self) -> int:
+        return self.total - self._untouched + len(self._free) + len(self._idle)
+
+    @property
+    def occupied(self) -> int:
+        """Pages that hold KV, for a sequence or for the cache."""
+        return self._untouched - len(self._free)
+
+    def grow(self, table: PageTable, length: int) -> bool:
+        """Give the table pages for `length` positions: all of them, or none."""
+        missing = pages_for(length) - len(table.pages)
+        if missing > self.available:
+            return False
+        table.pages.extend(self._take() for _ in range(missing))
+        return True
+
+    def adopt_pages(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
+        """Skip ahead over whole cached pages, to position `limit` at most."""
+        while (start := len(table.cached) * PAGE_SIZE) + PAGE_SIZE <= limit:
+            page = self._branch(table).pages.get(tuple(tokens[start : start + PAGE_SIZE]))
+            if page is None:
+                return
+            self._share(table, page)
+            table.computed = start + PAGE_SIZE
+
+    def adopt_tail(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
+        """Skip ahead within the table's first own page, by copying a cached one."""
+        index = len(table.cached)
+        start = index * PAGE_SIZE
+        page, shared = self._branch(table).closest(tuple(tokens[start:limit][:PAGE_SIZE]))
+        if page is not None and start + shared > table.computed:
+            self._copy_page(page.id, table.pages[index])
+            table.computed = start + shared
+
+    def next_page(self, table: PageTable, tokens: Sequence[int], limit: int) -> Hashable | None:
+        """Equal for two tables when either could adopt the page that the other computes next."""
+        start = len(table.cached) * PAGE_SIZE
+        if table.scope is None or start + PAGE_SIZE > limit:
+            return None
+        after = table.cached[-1] if table.cached else table.scope
+        return after, tuple(tokens[start : start + PAGE_SIZE])
+
+    def publish(self, table: PageTable, tokens: Sequence[int]) -> None:
+        """Move the table's newly filled pages into the cache."""
+        if table.scope is None:
+            return
+        while (start := len(table.cached) * PAGE_SIZE) + PAGE_SIZE <= table.computed:
+            key = tuple(tokens[start : start + PAGE_SIZE])
+            if twin := self._branch(table).pages.get(key):
+                self._share(table, twin)
+            else:
+                page = self._insert(table, key)
+                page.holders = 1
+                table.cached.append(page)
+
+    def release(self, table: PageTable, tokens: Sequence[int]) -> None:
+        """Empty the table. What it had computed stays cached until the pages are needed."""
+        own = table.pages[len(table.cached) :]
+        tail = tuple(tokens[len(table.cached) * PAGE_SIZE : table.computed])
+        if table.scope is not None and self._branch(table).closest(tail)[1] < len(tail):
+            self._idle[self._insert(table, tail)] = None
+            del own[0]
+        for page_id in own:
+            heapq.heappush(self._free, page_id)
+        for page in reversed(table.cached):
+            page.holders -= 1
+            if not page.holders:
+                self._idle[page] = None
+        table.pages, table.cached, table.computed = [], [], 0
+
+    def _branch(self, table: PageTable) -> _Branch:
+        if table.cached:
+            return table.cached[-1].children
+        return self._roots.get(table.scope) or _Branch()
+
+    def _take(self) -> int:
+        if not self._free:
+            if self._untouched < self.total:
+                self._untouched += 1
+                return self._untouched - 1
+            self._evict(next(iter(self._idle)))
+        return heapq.heappop(self._free)
+
+    def _share(self, table: PageTable, page: _CachedPage) -> None:
+        """Put a cached page in the place of the table's first own page, if it has one."""
+        index = len(table.cached)
+        for own in table.pages[index : index + 1]:
+            heapq.heappush(self._free, own)
+        table.pages[index : index + 1] = [page.id]
+        table.cached.append(page)
+        page.holders += 1
+        self._idle.pop(page, None)
+
+    def _insert(self, table: PageTable, key: Key) -> _CachedPage:
+        """Cache the table's first own page, in place of a shorter version of it."""
+        shorter, shared = self._branch(table).closest(key)
+        if shorter is not None and shared == len(shorter.key):
+            self._evict(shorter)
+        branch = self._branch(table)
+        if not table.cached:
+            self._roots[table.scope] = branch
+        page = _CachedPage(table.pages[len(table.cached)], key, table.scope, branch)
+        bisect.insort(branch.keys, key)
+        branch.pages[key] = page
+        return page
+
+    def _evict(self, page: _CachedPage) -> None:
+        branch = page.branch
+        del self._idle[page], branch.pages[page.key]
+        del branch.keys[bisect.bisect_left(branch.keys, page.key)]
+        if not branch.keys and self._roots[page.scope] is branch:
+            del self._roots[page.scope]
+        heapq.heappush(self._free, page.id)
+
+
+def _shared_length(first: Key, second: Key) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

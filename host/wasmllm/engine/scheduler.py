@@ -1,0 +1,155 @@
+"""Which sequences run in the next step, and how far. It touches no tensor."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from wasmllm.engine.fairness import FairShares
+from wasmllm.engine.pages import PagePool, PageTable
+
+SHARED_STEP_DIVISOR = 4
+"""While some sequence is decoding, prefill chunks shrink by this much, to keep its stream even."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """What the scheduler knows of a job."""
+
+    tenant: str
+    tokens: list[int]
+    table: PageTable
+    wanted_from: int
+    """The first position whose logits are still needed. The cache can answer only up to it."""
+    paused: bool = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.table.computed
+
+
+Job = TypeVar("Job", bound=Sequence)
+
+
+@dataclass
+class _Batch(Generic[Job]):
+    prefill_left: int
+    lengths: dict[Job, int] = field(default_factory=dict)
+    pages_underway: set[Hashable] = field(default_factory=set)
+    admitting: bool = True
+
+
+class Scheduler(Generic[Job]):
+    """Builds each batch afresh, in fair order, so that requests join and leave at every step.
+
+    A sequence is admitted when there are pages for all of its tokens. To grow, it may pre-empt only
+    those admitted after it, or paused ones; so the most senior always finishes and none fails.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool,
+        shares: FairShares,
+        *,
+        max_batch_size: int,
+        max_prefill_tokens: int,
+        on_release: Callable[[Job], None],
+    ) -> None:
+        self._pool = pool
+        self._shares = shares
+        self._max_batch_size = max_batch_size
+        self._max_prefill_tokens = max_prefill_tokens
+        self._on_release = on_release
+        self._arrived: dict[Job, None] = {}
+        self._admitted: dict[Job, None] = {}
+        self.cached_tokens = 0
+        self.preemptions = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._admitted)
+
+    @property
+    def queued(self) -> int:
+        return len(self._arrived) - len(self._admitted)
+
+    @property
+    def has_work(self) -> bool:
+        return any(not job.paused for job in self._arrived)
+
+    def add(self, job: Job) -> None:
+        self._arrived[job] = None
+
+    def remove(self, job: Job) -> None:
+        del self._arrived[job]
+        if job in self._admitted:
+            self._release(job)
+
+    def schedule(self) -> dict[Job, int]:
+        """The jobs of the next step, each with the number of its pending tokens to compute."""
+        ready = [job for job in self._arrived if not job.paused]
+        decoding = any(job.pending == 1 for job in ready)
+        divisor = SHARED_STEP_DIVISOR if decoding else 1
+        batch: _Batch[Job] = _Batch(max(1, self._max_prefill_tokens // divisor))
+        for job in self._shares.in_turn(ready):
+            if len(batch.lengths) == self._max_batch_size:
+                break
+            if length := self._place(job, batch):
+                batch.lengths[job] = length
+                self._shares.charge(job.tenant, length)
+            elif job not in self._admitted:
+                self._pool.release(job.table, job.tokens)
+        self._shares.end_step({job.tenant for job in ready if job not in batch.lengths})
+        return batch.lengths
+
+    def advance(self, job: Job, computed: int) -> None:
+        job.table.computed += computed
+        self._pool.publish(job.table, job.tokens)
+
+    def _place(self, job: Job, batch: _Batch[Job]) -> int:
+        """Find the job its pages, and say how many tokens it may run now."""
+        pool, table = self._pool, job.table
+        if job not in self._admitted and not batch.admitting:
+            return 0
+        if job.pending == 1:
+            return int(self._find_pages(job, batch))
+        known = table.computed
+        pool.adopt_pages(table, job.tokens, job.wanted_from)
+        next_page = pool.next_page(table, job.tokens, job.wanted_from)
+        # Forks of one prompt wait for the first to compute it, and then share its pages.
+        must_wait = next_page in batch.pages_underway or not batch.prefill_left
+        if must_wait or not self._find_pages(job, batch):
+            return 0
+        pool.adopt_tail(table, job.tokens, job.wanted_from)
+        self.cached_tokens += table.computed - known
+        if next_page is not None:
+            batch.pages_underway.add(next_page)
+        length = min(job.pending, batch.prefill_left)
+        batch.prefill_left -= length
+        return length
+
+    def _find_pages(self, job: Job, batch: _Batch[Job]) -> bool:
+        while not self._pool.grow(job.table, len(job.tokens)):
+            if (victim := self._victim(job, batch)) is None:
+                # Later, smaller requests must not keep taking the pages that this one waits for.
+                batch.admitting = False
+                return False
+            self._release(victim)
+            self.preemptions += 1
+        self._admitted[job] = None
+        return True
+
+    def _victim(self, job: Job, batch: _Batch[Job]) -> Job | None:
+        if paused := next((other for other in self._admitted if other.paused), None):
+            return paused
+        if job in self._admitted:
+            for other in reversed(self._admitted):
+                if other is job:
+                    break
+                if other not in batch.lengths:
+                    return other
+        return None
+
+    def _release(self, job: Job) -> None:
+        del self._admitted[job]
+        self._pool.release(job.table, job.tokens)
+        self._on_release(job)
