@@ -1,4 +1,4 @@
-"""The `[limits]` table: what one guest instance may use."""
+"""The `[limits]` table: what one guest instance, and all of them together, may use."""
 
 from wasmllm.config.schema import Count, Seconds, Table
 
@@ -6,3 +6,13 @@ from wasmllm.config.schema import Count, Seconds, Table
 class Limits(Table):
     request_timeout_seconds: Seconds = 120.0
     instance_memory_mib: Count = 512
+    host_memory_mib: Count = 128
+    max_handles: Count = 4096
+    request_body_mib: Count = 128
+    response_body_mib: Count = 1024
+    headers_kib: Count = 64
+    log_kib: Count = 256
+    max_outbound_requests: Count = 32
+    max_concurrent_requests: Count = 256
+    max_queued_requests: Count = 256
+    shutdown_timeout_seconds: Seconds = 25.0

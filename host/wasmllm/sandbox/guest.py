@@ -1,0 +1,165 @@
+"""All that the host keeps for one instance: its deadline, its handles and its capabilities."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from wasmllm.config.limits import Limits
+from wasmllm.errors import ComponentError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Interrupted(ComponentError):
+    """The host stopped the guest."""
+
+
+class TimedOut(Interrupted):
+    """The guest's time is up."""
+
+
+class Cancelled(Interrupted):
+    """Nobody wants the guest's work any more."""
+
+
+class LimitExceeded(ComponentError):
+    """The guest asked for more than `[limits]` allows."""
+
+
+class Exit(Exception):
+    """The guest ended itself."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Guest:
+    """Only the guest's own thread may use this, except for `cancel`, `wake` and `check`."""
+
+    def __init__(
+        self, name: str, limits: Limits | None = None, timeout: float | None = None
+    ) -> None:
+        self.name = name
+        self.limits = limits or Limits()
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.failure: BaseException | None = None
+        """What made a host call trap. A trap itself can carry only text."""
+        self.hosts: dict[type, Any] = {}
+        self.handles: dict[int, Any] = {}
+        self._timeout = timeout
+        self._last_handle = 0
+        self._held_bytes = 0
+        self._deferred: list[Callable[[], object]] = []
+        self._changed = threading.Condition()
+        self._cancelled: str | None = None
+        self._interrupters: list[Callable[[], object]] = []
+
+    def provide(self, host: T) -> T:
+        """Answer the guest's calls with `host`, on every interface defined by its class."""
+        self.hosts[type(host)] = host
+        if close := getattr(host, "close", None):
+            self.defer(close)
+        return host
+
+    def defer(self, action: Callable[[], object]) -> None:
+        """Run `action` on closing, after the handles have been closed."""
+        self._deferred.append(action)
+
+    def close(self) -> None:
+        """Free all that the guest held. Wasmtime runs no destructor after a trap or an exit."""
+        while self.handles or self._deferred:
+            try:
+                if self.handles:
+                    self.drop(next(reversed(self.handles)))
+                else:
+                    self._deferred.pop()()
+            except Exception:
+                logger.exception("could not free something that %s held", self.name)
+        self.hosts.clear()
+        self.failure = None
+
+    def add(self, resource: object) -> int:
+        if len(self.handles) >= self.limits.max_handles:
+            _close(resource)
+            raise LimitExceeded(
+                f"it holds {len(self.handles)} handles; drop some, or raise `limits.max_handles`"
+            )
+        while (handle := (self._last_handle + 1) & 0xFFFFFFFF) in self.handles:
+            self._last_handle = handle
+        self._last_handle = handle
+        self.handles[handle] = resource
+        return handle
+
+    def drop(self, handle: int) -> None:
+        _close(self.handles.pop(handle))
+
+    def hold(self, size: int) -> None:
+        """Count `size` bytes of the host's memory against the guest, until they are released."""
+        if self._held_bytes + size > self.limits.host_memory_mib << 20:
+            raise LimitExceeded(
+                f"it made the host hold over {self.limits.host_memory_mib} MiB; "
+                "ask for less at a time, or raise `limits.host_memory_mib`"
+            )
+        self._held_bytes += size
+
+    def release(self, size: int) -> None:
+        self._held_bytes -= size
+
+    def remaining(self) -> float:
+        """Seconds until the deadline, as a value that any blocking call accepts for a time-out."""
+        return min(max(0.0, self.deadline - time.monotonic()), 1e9)
+
+    def check(self) -> None:
+        """Raise `Interrupted` if the guest should stop."""
+        if self._cancelled is not None:
+            raise Cancelled(self._cancelled)
+        if time.monotonic() >= self.deadline:
+            raise TimedOut(
+                f"it ran for over {self._timeout:g} s; "
+                "if it needs longer, raise `limits.request_timeout_seconds`"
+            )
+
+    def cancel(self, reason: str) -> None:
+        """Stop the guest, whether it computes or waits in a host call."""
+        with self._changed:
+            if self._cancelled is not None:
+                return
+            self._cancelled = reason
+            interrupters = list(self._interrupters)
+            self._changed.notify_all()
+        for interrupt in interrupters:
+            interrupt()
+
+    @contextmanager
+    def on_cancel(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Have the cancelling thread call `interrupt`, to end a wait inside the block."""
+        with self._changed:
+            self.check()
+            self._interrupters.append(interrupt)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._interrupters.remove(interrupt)
+
+    def wait(self, ready: Callable[[], object], until: float = math.inf) -> None:
+        """Block until `ready()`, or the time `until`. Whoever changes its answer calls `wake`."""
+        with self._changed:
+            while not ready() and (left := until - time.monotonic()) > 0:
+                self.check()
+                self._changed.wait(min(left, self.remaining()))
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
+def _close(resource: object) -> None:
+    if close := getattr(resource, "close", None):
+        close()

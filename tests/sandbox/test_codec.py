@@ -1,0 +1,178 @@
+"""Values cross a real component four times: into its export, out to the host, back in, and out."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from wasmtime import Store
+from wasmtime.component import Linker
+
+from tests.support import wat
+from wasmllm.sandbox import Err, Guest, Interface, Ok, Record, Variant, attach, link, types, wit
+from wasmllm.sandbox.values import python_name
+
+CALL = ("test:echo/guest@1.0.0", "call")
+NAMES = st.lists(
+    st.sampled_from(["a", "two-words", "HTTP", "from", "x1"]), min_size=1, max_size=4, unique=True
+).map(tuple)
+
+
+def named(kinds):
+    return NAMES.flatmap(lambda names: st.tuples(*(st.tuples(st.just(n), kinds) for n in names)))
+
+
+KINDS = st.recursive(
+    st.sampled_from(sorted(types.PRIMITIVES))
+    | NAMES.map(types.EnumType)
+    | NAMES.map(types.FlagsType),
+    lambda kinds: st.one_of(
+        kinds.map(types.ListType),
+        kinds.filter(lambda kind: not isinstance(kind, types.OptionType)).map(types.OptionType),
+        st.builds(types.ResultType, st.none() | kinds, st.none() | kinds),
+        st.lists(kinds, min_size=1, max_size=3).map(tuple).map(types.TupleType),
+        named(kinds).map(types.RecordType),
+        named(st.none() | kinds).map(types.VariantType),
+    ),
+    max_leaves=8,
+)
+
+
+def values_of(kind):
+    match kind:
+        case None:
+            return st.none()
+        case "bool":
+            return st.booleans()
+        case "string":
+            return st.text()
+        case "char":
+            return st.characters(codec="utf-8")
+        case "f32" | "f64":
+            return st.floats(width=int(kind[1:]))
+        case str():
+            limits = np.iinfo(f"{'uint' if kind[0] == 'u' else 'int'}{kind[1:]}")
+            edges = st.sampled_from([int(limits.min), int(limits.max)])
+            return edges | st.integers(int(limits.min), int(limits.max))
+        case types.ListType("u8"):
+            return st.binary()
+        case types.ListType():
+            return st.lists(values_of(kind.element), max_size=4)
+        case types.OptionType():
+            return st.none() | values_of(kind.payload)
+        case types.ResultType():
+            return values_of(kind.ok).map(Ok) | values_of(kind.err).map(Err)
+        case types.TupleType():
+            return st.tuples(*map(values_of, kind.elements))
+        case types.RecordType():
+            return st.builds(Record, **{python_name(n): values_of(t) for n, t in kind.fields})
+        case types.VariantType():
+            return st.one_of(st.builds(Variant, st.just(n), values_of(t)) for n, t in kind.cases)
+        case types.EnumType():
+            return st.sampled_from(kind.names)
+    return st.frozensets(st.sampled_from(kind.names))
+
+
+def plain(value):
+    """A form in which NaN equals NaN, and nothing equals a value of another type."""
+    match value:
+        case Err():
+            return "err", plain(value.value)
+        case Record():
+            return {name: plain(field) for name, field in vars(value).items()}
+        case list() | tuple():
+            return type(value), [plain(item) for item in value]
+        case float():
+            return "nan" if math.isnan(value) else value.hex()
+    return type(value), value
+
+
+class Host:
+    def __init__(self, answer):
+        self.answer = answer
+
+    def echo(self, values):
+        self.received = values
+        return self.answer
+
+
+def echo_interface(kind):
+    signature = types.Signature((types.ListType(kind),), types.ListType(kind))
+    declaration = wit.Declaration(functions={"echo": lambda: signature})
+    return Interface("test:echo/host@1.0.0", Host, declaration=declaration), signature
+
+
+@pytest.fixture(scope="module")
+def exchange(sandbox, tmp_path_factory):
+    path = tmp_path_factory.mktemp("echo") / "echo.wasm"
+
+    def exchange(kind, question, answer):
+        interface, signature = echo_interface(kind)
+        program = sandbox.load(wat.write_component(path, wat.echo(kind)), [interface])
+        program.require(*CALL, signature)
+        guest = Guest("echo")
+        host = guest.provide(Host(answer))
+        with program.instantiate(guest) as instance:
+            answered = instance.call(*CALL, question)
+        return host.received, answered
+
+    return exchange
+
+
+@settings(max_examples=120)
+@given(kind=KINDS, data=st.data())
+def test_any_value_of_any_type_arrives_unchanged(exchange, kind, data):
+    question, answer = (data.draw(values_of(types.ListType(kind))) for _ in range(2))
+    assert plain(exchange(kind, question, answer)) == plain((question, answer))
+
+
+def test_values_agree_with_the_stock_marshalling_on_a_stock_linker(sandbox, tmp_path):
+    kind = types.TupleType(("s16", "string", types.ListType("f32"), types.ListType("u8"), "char"))
+    question, answer = [(-2, "歪🦙", [0.5, -3.0], b"\0\xff", "é")], [(7, "", [], b"abc", "🦙")]
+    component = sandbox.compile(wat.write_component(tmp_path / "e.wasm", wat.echo(kind))).component
+    linker, store, guest = Linker(sandbox.engine), Store(sandbox.engine), Guest("stock")
+    store.set_epoch_deadline(1 << 32)
+    link(linker, component, [echo_interface(kind)[0]])
+    host = guest.provide(Host(answer))
+    with attach(store, guest):
+        instance = linker.instantiate(store, component)
+        index = component.get_export_index("call", component.get_export_index(CALL[0]))
+        assert instance.get_func(store, index)(store, question) == answer
+    assert host.received == question
+
+
+def test_the_error_of_a_result_of_an_option_is_not_mistaken_for_its_value(exchange):
+    kind = types.ResultType(types.OptionType("string"), "string")
+    _, answered = exchange(kind, [], [None, "found", Err("failed")])
+    assert plain(answered) == plain([Ok(None), Ok("found"), Err("failed")])
+
+
+def test_arrays_dicts_and_bare_cases_are_accepted(exchange):
+    matrix = np.arange(24, dtype=np.float64).reshape(4, 6)[:, ::2]
+    assert exchange(types.ListType("f32"), [], matrix)[1] == matrix.tolist()
+    kind = types.RecordType((("two-words", types.VariantType((("a", None),))),))
+    assert exchange(kind, [], [{"two_words": "a"}])[1] == [Record(two_words=Variant("a"))]
+
+
+def test_a_megabyte_of_bytes_crosses_whole(exchange):
+    data = np.random.default_rng(0).bytes(1 << 20)
+    assert exchange("u8", data, data[::-1]) == (data, data[::-1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [
+        ("u32", [1 << 32]),
+        ("u32", np.array([-1])),
+        ("u8", [256]),
+        (types.TupleType(("string", "u32")), [("allocated first", -1)]),
+        (types.TupleType(("u8", "u8")), [(1,)]),
+        ("char", ["\ud800"]),
+        (types.EnumType(("a",)), ["b"]),
+        (types.OptionType(types.RecordType((("a", "string"), ("x1", "u8")))), [{"a": "no x1"}]),
+    ],
+)
+def test_a_value_outside_its_type_fails_the_call_instead_of_wrapping(exchange, kind, answer):
+    with pytest.raises((ValueError, OverflowError, KeyError)):
+        exchange(kind, [], answer)
