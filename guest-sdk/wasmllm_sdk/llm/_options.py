@@ -1,0 +1,76 @@
+"""The keyword arguments of every call that generates."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from wasmllm_sdk._bindings.imports import llm_generation
+from wasmllm_sdk.llm import _values
+from wasmllm_sdk.llm._errors import InvalidInputError
+from wasmllm_sdk.llm._schema import json_schema
+
+
+class Options(TypedDict, total=False):
+    """How to generate. None means the default."""
+
+    max_tokens: int | None
+    """Default: 512."""
+    temperature: float | None
+    """Default: 0.8. Zero always takes the likeliest token."""
+    top_k: int | None
+    """Default: 40. Zero is off."""
+    top_p: float | None
+    """Default: 0.9. One is off."""
+    min_p: float | None
+    repeat_penalty: float | None
+    """Default: 1, which is off."""
+    repeat_last_n: int | None
+    """How many of the last tokens the repeat penalty looks at. Default: 64."""
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    banned_words: str | Sequence[str] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    timeout: float | None
+    """Seconds from the start, after which reading raises `TimedOutError`."""
+    logprobs: int | None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+    json_schema: Mapping[str, Any] | type | str | None
+    """The text fits this schema, given as a dict, a dataclass or JSON text."""
+    regex: str | None
+    choices: Sequence[str] | None
+
+
+def host_options(options: Options) -> llm_generation.Options:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if unknown := options.keys() - Options.__optional_keys__:
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"there is no option {min(unknown)!r}; the options are {known}")
+    if len(given.keys() & {"json_schema", "regex", "choices"}) > 1:
+        raise InvalidInputError("give only one of json_schema, regex and choices")
+    built = llm_generation.Options()
+    for name, value in given.items():
+        getattr(built, f"set_{name}")(_host_value(name, value))
+    return built
+
+
+def _host_value(name: str, value: Any) -> object:
+    match name:
+        case "max_tokens" | "top_k" | "repeat_last_n" | "logprobs":
+            return _values.unsigned(value, name)
+        case "seed":
+            return _values.unsigned(value, name, bits=64)
+        case "stop" | "banned_words" | "choices":
+            return _values.texts(value, name)
+        case "logit_bias":
+            return [
+                (_values.unsigned(token, "a token id"), _values.real(bias, "a bias"))
+                for token, bias in value.items()
+            ]
+        case "json_schema" if not isinstance(value, str):
+            return json.dumps(dict(value) if isinstance(value, Mapping) else json_schema(value))
+        case "json_schema" | "regex":
+            return _values.text(value, name)
+        case _:
+            return _values.real(value, name)

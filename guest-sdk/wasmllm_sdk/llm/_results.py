@@ -1,0 +1,138 @@
+"""What a generation gives, piece by piece or whole."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from wasmllm_sdk._bindings.imports import llm_generation, llm_types
+from wasmllm_sdk.llm._errors import calls_host
+from wasmllm_sdk.llm._messages import Message, ToolCall
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    """An end-of-text token, a stop string, or the end of the schema, regex or choice."""
+    LENGTH = "length"
+    """The token limit or the model's context cut the text short."""
+    TOOL_CALLS = "tool_calls"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_token_count: int
+    generated_token_count: int = 0
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    data: bytes
+    """Not always whole UTF-8 characters."""
+    logprob: float
+    """Under the model, before any sampling option."""
+    alternatives: tuple["Token", ...] = ()
+    """For a generated token, the likeliest ones at its place."""
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    finish_reason: FinishReason
+    usage: Usage
+    tokens: list[int]
+    logprobs: list[Token]
+    """Empty unless the option `logprobs` was given."""
+    tool_calls: list[ToolCall]
+
+    @property
+    def message(self) -> Message:
+        """This answer, to add to the conversation."""
+        return Message("assistant", self.text, self.tool_calls)
+
+
+class Stream:
+    """Text as it is made. Leaving the `with` block, or dropping the stream, stops the model."""
+
+    def __init__(self, generation: llm_generation.Generation) -> None:
+        self._generation = generation
+        self._pieces: list[str] = []
+        self._logprobs: list[Token] = []
+        self._completion: Completion | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    @calls_host
+    def __next__(self) -> str:
+        if self._completion is None and (text := self._generation.next()) is not None:
+            self._pieces.append(text)
+            return text
+        self.close()
+        raise StopIteration
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """None until the stream has ended or been closed."""
+        return self._completion.finish_reason if self._completion else None
+
+    @property
+    def usage(self) -> Usage | None:
+        """None until the stream has ended or been closed."""
+        return self._completion.usage if self._completion else None
+
+    @property
+    def logprobs(self) -> list[Token]:
+        """Those of the tokens so far, if the option `logprobs` was given."""
+        if self._completion is None:
+            for entry in self._generation.take_logprobs():
+                self._logprobs.append(token_of(entry.token, *map(token_of, entry.alternatives)))
+        return self._logprobs
+
+    @calls_host
+    def result(self) -> Completion:
+        """Wait for the end, and return everything, including the text that was already read."""
+        if self._completion is None:
+            self._pieces.append(self._generation.rest())
+        return self.close()
+
+    def close(self) -> Completion:
+        """Stop the model if it still runs, and return what was read."""
+        if self._completion is None:
+            with self._generation as generation:
+                generation.cancel()
+                reason, usage = generation.finish_reason(), generation.usage()
+                assert reason is not None
+                assert usage is not None
+                self._completion = Completion(
+                    "".join(self._pieces),
+                    FinishReason[reason.name],
+                    usage_of(usage),
+                    generation.take_tokens(),
+                    self.logprobs,
+                    [
+                        ToolCall(call.id, call.name, json.loads(call.arguments))
+                        for call in generation.tool_calls()
+                    ],
+                )
+        return self._completion
+
+
+def token_of(token: llm_types.Token, *alternatives: Token) -> Token:
+    return Token(token.id, token.data, token.logprob, alternatives)
+
+
+def usage_of(usage: llm_types.Usage) -> Usage:
+    return Usage(usage.prompt_token_count, usage.generated_token_count)

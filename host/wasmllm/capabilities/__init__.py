@@ -1,0 +1,1 @@
+"""What a guest can be granted, one module or package for each capability."""

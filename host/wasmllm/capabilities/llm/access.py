@@ -1,0 +1,66 @@
+"""One instance's way to the models: its grants, its time and its share of the host's memory."""
+
+import math
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import Backend, Deadline
+from wasmllm.sandbox import Guest
+
+_SHOWN_NAME_LENGTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    backend: Backend
+    guest: Guest
+    tenant: str
+    models: frozenset[str]
+
+    def require(self, model: str) -> None:
+        """Asked before anything else, so a guest cannot learn which other models exist."""
+        if model not in self.models:
+            name = model[:_SHOWN_NAME_LENGTH]
+            raise InferenceError(
+                ErrorKind.DENIED,
+                f"the model {name!r} was not granted to this guest; add it to the component's "
+                f"`ai_models` in spin.toml, or pass `--ai-model {shlex.quote(name)}` to "
+                "`wasmllm run`",
+            )
+
+    @contextmanager
+    def waiting(self, seconds: float = math.inf) -> Iterator[Deadline]:
+        """The deadline for a wait. When the instance's own time is up, the guest is stopped."""
+        deadline = Deadline(min(seconds, self.guest.remaining()))
+        try:
+            with self.guest.on_cancel(deadline.expire):
+                yield deadline
+        finally:
+            self.guest.check()
+
+
+class Holding:
+    """The host memory that one resource keeps, charged to its guest."""
+
+    __slots__ = ("_guest", "size")
+
+    def __init__(self, guest: Guest, size: int = 0) -> None:
+        self._guest = guest
+        self.size = 0
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        if size > self.size:
+            self._guest.hold(size - self.size)
+        else:
+            self._guest.release(self.size - size)
+        self.size = size
+
+
+def size_of(values: Iterable[object]) -> int:
+    """Bytes of memory, so that a million empty strings are not free."""
+    return sum(map(sys.getsizeof, values))

@@ -1,0 +1,289 @@
+"""`wasmllm:llm/contexts`: decoding that the guest programs.
+
+A context is only its token ids. The tenant's prefix cache holds their KV, so forks share pages
+without any bookkeeping here.
+"""
+
+import threading
+import uuid
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from wasmllm.capabilities.llm.access import Access, Holding
+from wasmllm.capabilities.llm.generation import GenerationReader, Generations
+from wasmllm.capabilities.llm.models import tokenize
+from wasmllm.capabilities.llm.options import OptionsBuilder
+from wasmllm.capabilities.llm.types import interface, read_prompt
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import (
+    Answer,
+    Candidate,
+    Chat,
+    EvaluateRequest,
+    Image,
+    Message,
+    Prompt,
+    Query,
+    Tokens,
+)
+from wasmllm.sandbox import Record, Variant
+
+MAX_CONTEXT_TOKENS = 1 << 20
+MAX_CONTINUATIONS = 256
+MAX_CALL_TOKENS = 1 << 21
+"""The lengths of the sequences of one `advance` or `score`, together."""
+
+
+class ContextCounts:
+    """How many contexts each tenant holds, over all its instances."""
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        self._config = config
+        self._held: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def acquire(self, tenant: str) -> None:
+        limit = self._config.tenant(tenant).max_contexts
+        with self._lock:
+            if self._held[tenant] >= limit:
+                raise InferenceError(
+                    ErrorKind.QUOTA,
+                    f"{tenant} already holds {limit} contexts, which is its limit; drop some, or "
+                    f"raise `max_contexts` under `[tenants.{tenant}]`",
+                )
+            self._held[tenant] += 1
+
+    def release(self, tenant: str) -> None:
+        with self._lock:
+            self._held[tenant] -= 1
+            if not self._held[tenant]:
+                del self._held[tenant]
+
+
+@dataclass(slots=True)
+class _Family:
+    """What a context shares with its forks."""
+
+    access: Access
+    generations: Generations
+    counts: ContextCounts
+    model: str
+    affinity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    end_tokens: tuple[int, ...] | None = None
+
+    def evaluate(self, queries: Sequence[Query]) -> tuple[Answer, ...]:
+        access = self.access
+        request = EvaluateRequest(
+            model=self.model, tenant=access.tenant, affinity=self.affinity, queries=tuple(queries)
+        )
+        with access.waiting() as deadline:
+            evaluation = access.backend.evaluate(request, deadline)
+        self.end_tokens = evaluation.end_tokens
+        return evaluation.answers
+
+
+class Context:
+    def __init__(self, family: _Family) -> None:
+        family.counts.acquire(family.access.tenant)
+        self.family = family
+        self._tokens = array("I")
+        self._paid = 0
+        """How many of the tokens the model has run, and the tenant has been charged for."""
+        self._holding = Holding(family.access.guest)
+        self._generation: GenerationReader | None = None
+        self._closed = False
+
+    def append(self, more: Variant) -> None:
+        self.require_idle()
+        self._extend(self._encode(read_prompt(more)))
+
+    def length(self) -> int:
+        return len(self._tokens)
+
+    def tokens(self) -> list[int]:
+        return self._tokens.tolist()
+
+    def fork(self) -> "Context":
+        self._prefill()
+        fork = Context(self.family)
+        try:
+            fork.commit(self._tokens, self._paid)
+        except BaseException:
+            fork.close()
+            raise
+        return fork
+
+    def truncate(self, length: int) -> None:
+        self.require_idle()
+        if length > len(self._tokens):
+            raise _invalid(f"cannot roll back to {length} tokens: there are {len(self._tokens)}")
+        del self._tokens[length:]
+        self._paid = min(self._paid, length)
+        self._holding.resize(self._tokens.itemsize * length)
+
+    def candidates(self, count: int) -> tuple[Candidate, ...]:
+        (answer,) = self.family.evaluate([self.query(candidates=count)])
+        self._paid = len(self._tokens)
+        return answer.candidates
+
+    def score(self, continuations: list[Variant]) -> list[tuple[float, ...]]:
+        _check_count(len(continuations), MAX_CONTINUATIONS, "continuations in one call")
+        self._require_tokens()
+        endings: list[tuple[int, ...]] = []
+        for continuation in continuations:
+            endings.append(self._encode(read_prompt(continuation)))
+            _check_call([len(self._tokens) + len(ending) for ending in endings])
+        if not all(endings):
+            raise _invalid("a continuation is empty, so it has no score; give it some text")
+        if not endings:
+            return []
+        self._prefill()
+        answers = self.family.evaluate([self.query(more, scored=len(more)) for more in endings])
+        self._paid = len(self._tokens)
+        return [answer.logprobs for answer in answers]
+
+    def end_tokens(self) -> tuple[int, ...]:
+        if self.family.end_tokens is None:
+            # Every evaluation reports them; this is the smallest.
+            self.family.evaluate([Query((0,))])
+        return self.family.end_tokens or ()
+
+    def generate(self, options: OptionsBuilder) -> GenerationReader:
+        self.require_idle()
+        self._require_tokens()
+        self._generation = self.family.generations.start(
+            self.family.model,
+            Tokens(tuple(self._tokens)),
+            options,
+            self._generated,
+            affinity=self.family.affinity,
+            paid_tokens=self._paid,
+        )
+        return self._generation
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._tokens = array("I")
+            self._holding.resize(0)
+            self.family.counts.release(self.family.access.tenant)
+
+    def query(self, more: Sequence[int] = (), *, candidates: int = 0, scored: int = 0) -> Query:
+        if not more:
+            self._require_tokens()
+        tokens = (*self._tokens, *more)
+        _check_count(len(tokens), MAX_CONTEXT_TOKENS, "tokens in a context")
+        # The last token runs again each time it is asked about, so it is never free.
+        return Query(tokens, candidates, scored, paid_tokens=min(self._paid, len(tokens) - 1))
+
+    def commit(self, more: Sequence[int], paid: int | None = None) -> None:
+        """Append tokens that have been paid for: up to `paid`, or all."""
+        self._extend(more)
+        self._paid = len(self._tokens) if paid is None else paid
+
+    def require_idle(self) -> None:
+        if self._generation is not None and self._generation.running:
+            raise _invalid("the context is generating; read that to its end, or drop it, first")
+
+    def _require_tokens(self) -> None:
+        if not self._tokens:
+            raise _invalid("the context is empty; append a prompt first")
+
+    def _generated(self, tokens: tuple[int, ...]) -> None:
+        if not self._closed:
+            self.commit(tokens)
+
+    def _extend(self, more: Sequence[int]) -> None:
+        length = len(self._tokens) + len(more)
+        _check_count(length, MAX_CONTEXT_TOKENS, "tokens in a context")
+        self._holding.resize(self._tokens.itemsize * length)
+        self._tokens.extend(more)
+
+    def _prefill(self) -> None:
+        """Run the tokens now, or each sequence that starts with them would, side by side."""
+        if len(self._tokens) - self._paid > 1:
+            self.candidates(0)
+
+    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
+        if isinstance(prompt, Chat):
+            parts = (part for message in prompt.messages for part in message.content)
+            if any(isinstance(part, Image) for part in parts):
+                raise InferenceError(
+                    ErrorKind.UNSUPPORTED, "a context holds only tokens; use `chat` for images"
+                )
+            if self._tokens:
+                return self._next_turns(prompt)
+        return tokenize(self.family.access, self.family.model, prompt, bool(self._tokens))
+
+    def _next_turns(self, chat: Chat) -> tuple[int, ...]:
+        """What the template writes from the end of an answer, through `chat`, to the next answer.
+
+        Templates render whole conversations only. Two that differ just in the earlier answer have
+        exactly that ending in common.
+        """
+        renderings = []
+        for answer in ("a", "b"):
+            earlier = (Message("user", ("?",)), Message("assistant", (answer,)))
+            whole = replace(chat, messages=earlier + chat.messages)
+            renderings.append(tokenize(self.family.access, self.family.model, whole))
+        first, second = renderings
+        pairs = enumerate(zip(reversed(first), reversed(second), strict=False))
+        shared = next((count for count, (one, other) in pairs if one != other), 0)
+        if not shared:
+            raise InferenceError(
+                ErrorKind.UNSUPPORTED,
+                "this model's template cannot continue a conversation; open a new context with "
+                "all the messages",
+            )
+        ending = first[-shared:]
+        # The model may have closed its turn itself.
+        return ending[1:] if ending[0] == self._tokens[-1] else ending
+
+
+class Contexts:
+    def __init__(self, access: Access, generations: Generations, counts: ContextCounts) -> None:
+        self._access = access
+        self._generations = generations
+        self._counts = counts
+
+    def context_open(self, model: str) -> Context:
+        self._access.require(model)
+        return Context(_Family(self._access, self._generations, self._counts, model))
+
+    def advance(self, steps: list[Record], candidates: int) -> list[tuple[Candidate, ...]]:
+        contexts: list[Context] = [step.context for step in steps]
+        if not contexts:
+            return []
+        if len(set(contexts)) < len(contexts):
+            raise _invalid("one context is named in two steps; fork it first")
+        if len({context.family.model for context in contexts}) > 1:
+            raise _invalid("the contexts belong to different models; advance each model's apart")
+        for context in contexts:
+            context.require_idle()
+        _check_call([step.context.length() + len(step.tokens) for step in steps])
+        queries = [step.context.query(step.tokens, candidates=candidates) for step in steps]
+        answers = contexts[0].family.evaluate(queries)
+        for step in steps:
+            step.context.commit(step.tokens)
+        return [answer.candidates for answer in answers]
+
+
+def _check_call(lengths: list[int]) -> None:
+    _check_count(sum(lengths), MAX_CALL_TOKENS, "tokens in the sequences of one call")
+
+
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InferenceError(
+            ErrorKind.TOO_LONG, f"{count} {what} are too many: the limit is {limit}; use fewer"
+        )
+
+
+def _invalid(message: str) -> InferenceError:
+    return InferenceError(ErrorKind.INVALID_INPUT, message)
+
+
+CONTEXTS = interface("contexts", Contexts, context=Context)

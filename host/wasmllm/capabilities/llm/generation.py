@@ -1,0 +1,173 @@
+"""`wasmllm:llm/generation`: the host's loop, read by a guest."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from wasmllm.capabilities.llm.access import Access, Holding
+from wasmllm.capabilities.llm.options import OptionsBuilder
+from wasmllm.capabilities.llm.types import (
+    TOKEN_BYTES,
+    interface,
+    prompt_size,
+    read_prompt,
+    usage_record,
+)
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import (
+    Chunk,
+    Deadline,
+    GenerateRequest,
+    Generation,
+    Outcome,
+    Prompt,
+    TokenLogprob,
+    ToolCall,
+)
+from wasmllm.sandbox import Variant
+
+MAX_RUNNING = 256
+"""Generations that one instance may have started and not yet read to their end."""
+_CANDIDATE_BYTES = 160
+
+OnTokens = Callable[[tuple[int, ...]], None]
+
+
+class GenerationReader:
+    """The resource `generation`."""
+
+    def __init__(
+        self,
+        access: Access,
+        generation: Generation,
+        timeout: float,
+        on_tokens: OnTokens | None,
+        at_end: ExitStack,
+    ) -> None:
+        self._access = access
+        self._generation: Generation | None = generation
+        self._timeout = Deadline(timeout)
+        self._on_tokens = on_tokens
+        self._at_end = at_end
+        self._outcome: Outcome | None = None
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._held_tokens, self._held_logprobs = Holding(access.guest), Holding(access.guest)
+
+    @property
+    def running(self) -> bool:
+        return self._generation is not None
+
+    def next(self) -> str | None:
+        try:
+            while self._generation is not None:
+                with self._access.waiting(self._timeout.remaining()) as deadline:
+                    chunk = self._generation.read(deadline)
+                if chunk is None:
+                    break
+                self._record(chunk)
+                if chunk.text:
+                    return chunk.text
+        except InferenceError:
+            self.cancel()
+            raise
+        self.cancel()
+        return None
+
+    def rest(self) -> str:
+        return "".join(iter(self.next, None))
+
+    def cancel(self) -> None:
+        if self._generation is not None:
+            generation, self._generation = self._generation, None
+            with self._at_end:
+                self._outcome = generation.close()
+
+    def finish_reason(self) -> str | None:
+        return self._outcome.finish_reason.value if self._outcome else None
+
+    def usage(self) -> dict[str, int] | None:
+        return usage_record(self._outcome.usage) if self._outcome else None
+
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self._outcome.tool_calls if self._outcome else ()
+
+    def take_tokens(self) -> list[int]:
+        taken, self._tokens = self._tokens, []
+        self._held_tokens.resize(0)
+        return taken
+
+    def take_logprobs(self) -> list[TokenLogprob]:
+        taken, self._logprobs = self._logprobs, []
+        self._held_logprobs.resize(0)
+        return taken
+
+    def close(self) -> None:
+        self.cancel()
+        self.take_tokens()
+        self.take_logprobs()
+
+    def _record(self, chunk: Chunk) -> None:
+        self._tokens += chunk.tokens
+        self._held_tokens.resize(TOKEN_BYTES * len(self._tokens))
+        if chunk.logprobs:
+            self._logprobs += chunk.logprobs
+            candidates = sum(1 + len(entry.alternatives) for entry in chunk.logprobs)
+            self._held_logprobs.resize(self._held_logprobs.size + _CANDIDATE_BYTES * candidates)
+        if self._on_tokens and chunk.tokens:
+            self._on_tokens(chunk.tokens)
+
+
+class Generations:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._running = 0
+
+    def new_options(self) -> OptionsBuilder:
+        return OptionsBuilder(self._access)
+
+    def generate(self, model: str, prompt: Variant, options: OptionsBuilder) -> GenerationReader:
+        self._access.require(model)
+        return self.start(model, read_prompt(prompt), options)
+
+    def start(
+        self,
+        model: str,
+        prompt: Prompt,
+        options: OptionsBuilder,
+        on_tokens: OnTokens | None = None,
+        affinity: str | None = None,
+        paid_tokens: int = 0,
+    ) -> GenerationReader:
+        access = self._access
+        if self._running >= MAX_RUNNING:
+            raise InferenceError(
+                ErrorKind.QUOTA,
+                f"this instance already has {MAX_RUNNING} generations running, which is the "
+                "limit; read one to its end, or drop it",
+            )
+        if not options.timeout > 0:
+            raise InferenceError(
+                ErrorKind.INVALID_INPUT, f"timeout must be above 0 seconds, not {options.timeout}"
+            )
+        request = GenerateRequest(
+            model=model,
+            tenant=access.tenant,
+            prompt=prompt,
+            options=options.build(),
+            affinity=affinity,
+            paid_tokens=paid_tokens,
+        )
+        with ExitStack() as undo:
+            undo.callback(Holding(access.guest, prompt_size(prompt) + options.size).resize, 0)
+            self._running += 1
+            undo.callback(self._ended)
+            generation = access.backend.generate(request)
+            return GenerationReader(access, generation, options.timeout, on_tokens, undo.pop_all())
+
+    def _ended(self) -> None:
+        self._running -= 1
+
+
+GENERATION = interface(
+    "generation", Generations, options=OptionsBuilder, generation=GenerationReader
+)

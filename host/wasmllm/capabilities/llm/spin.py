@@ -1,0 +1,79 @@
+"""Spin's `llm` interface, with its defaults and its three errors."""
+
+import logging
+
+from wasmllm.capabilities.llm.access import Access
+from wasmllm.capabilities.llm.retrieval import embed
+from wasmllm.capabilities.llm.types import usage_record
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import GenerateRequest, Options, Text, drain
+from wasmllm.sandbox import Interface, Record, Variant
+
+logger = logging.getLogger(__name__)
+
+DEFAULTS = Options(
+    max_tokens=100, repeat_penalty=1.1, repeat_last_n=64, temperature=0.8, top_k=40, top_p=0.9
+)
+_INVALID_INPUT = (
+    ErrorKind.DENIED,
+    ErrorKind.UNKNOWN_MODEL,
+    ErrorKind.INVALID_INPUT,
+    ErrorKind.TOO_LONG,
+)
+
+
+class SpinLlm:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def infer(self, model: str, prompt: str, params: Record | None) -> dict[str, object]:
+        access = self._access
+        access.require(model)
+        request = GenerateRequest(
+            model=model, tenant=access.tenant, prompt=Text(prompt), options=_options(params)
+        )
+        with access.waiting() as deadline:
+            completion = drain(access.backend.generate(request), deadline)
+        return {"text": completion.text, "usage": usage_record(completion.outcome.usage)}
+
+    def generate_embeddings(self, model: str, texts: list[str]) -> dict[str, object]:
+        result = embed(self._access, model, texts)
+        if result.truncated:
+            # Spin's result has no place to say so.
+            logger.warning(
+                "%s: %d of %d texts were cut to the length of %s; split long texts",
+                self._access.tenant,
+                len(result.truncated),
+                len(texts),
+                model,
+            )
+        usage = {"prompt_token_count": result.usage.prompt_tokens}
+        return {"embeddings": result.vectors, "usage": usage}
+
+
+def _options(params: Record | None) -> Options:
+    if params is None:
+        return DEFAULTS
+    window = params.repeat_penalty_last_n_token_count
+    return Options(
+        max_tokens=params.max_tokens,
+        # Guests switch the penalty off by its window, and then leave any number here.
+        repeat_penalty=params.repeat_penalty if window else 1.0,
+        repeat_last_n=window,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+    )
+
+
+def _error(error: InferenceError) -> Variant:
+    if error.kind is ErrorKind.UNSUPPORTED:
+        # This case carries no message.
+        logger.warning("%s", error.message)
+        return Variant("model-not-supported")
+    case = "invalid-input" if error.kind in _INVALID_INPUT else "runtime-error"
+    return Variant(case, error.message)
+
+
+SPIN = Interface("fermyon:spin/llm@2.0.0", host=SpinLlm, errors={InferenceError: _error})
+SPIN_UNVERSIONED = Interface("fermyon:spin/llm", host=SpinLlm, errors={InferenceError: _error})

@@ -1,0 +1,165 @@
+"""`wasmllm:llm/types`: errors, chats and prompts."""
+
+import base64
+from dataclasses import astuple, dataclass, field
+from typing import Any, Literal
+
+from wasmllm.capabilities.llm.access import Access, Holding, size_of
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import Chat, Image, Message, Prompt, Text, Tokens, Tool, ToolCall, Usage
+from wasmllm.sandbox import Interface, Record, Variant
+
+MAX_CHAT_BYTES = 32 << 20
+TOKEN_BYTES = 40
+"""What an id takes in a list or a tuple."""
+_PART_BYTES = 256
+"""What a message, or a part of one, takes beside its text."""
+
+
+class Failure:
+    """The resource `error`. It keeps no exception, whose frames would hold the guest's input."""
+
+    def __init__(self, error: InferenceError) -> None:
+        self._kind, self._message, self._retry_after = error.kind, error.message, error.retry_after
+
+    def kind(self) -> str:
+        return self._kind.value
+
+    def message(self) -> str:
+        return self._message
+
+    def retry_after(self) -> float | None:
+        return self._retry_after
+
+
+@dataclass(slots=True)
+class _Draft:
+    role: str
+    tool_call_id: str | None = None
+    content: list[str | Image] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class ChatBuilder:
+    def __init__(self, access: Access) -> None:
+        self._holding = Holding(access.guest)
+        self._drafts: list[_Draft] = []
+        self._tools: list[Tool] = []
+        self._tool_choice: Literal["auto", "required", "none"] = "auto"
+
+    def add_message(self, role: str) -> None:
+        self._keep(role)
+        self._drafts.append(_Draft(role))
+
+    def add_tool_result(self, call_id: str) -> None:
+        self._keep(call_id)
+        self._drafts.append(_Draft("tool", call_id))
+
+    def add_text(self, text: str) -> None:
+        draft = self._last()
+        self._keep(text)
+        draft.content.append(text)
+
+    def add_image(self, encoded: str) -> None:
+        draft = self._last()
+        try:
+            data = base64.b64decode(encoded, validate=True)
+        except ValueError:
+            raise InferenceError(
+                ErrorKind.INVALID_INPUT,
+                "the image is not valid base64; encode the file's bytes, without line breaks",
+            ) from None
+        self._keep(data)
+        draft.content.append(Image(data))
+
+    def add_tool_call(self, call: Record) -> None:
+        draft = self._last()
+        self._keep(call.id, call.name, call.arguments)
+        draft.tool_calls.append(ToolCall(call.id, call.name, call.arguments))
+
+    def add_tool(self, name: str, description: str, parameters: str) -> None:
+        self._keep(name, description, parameters)
+        self._tools.append(Tool(name, description, parameters))
+
+    def set_tool_choice(self, choice: Literal["auto", "required", "none"]) -> None:
+        self._tool_choice = choice
+
+    def close(self) -> None:
+        self._holding.resize(0)
+
+    def build(self) -> Chat:
+        messages = tuple(
+            Message(draft.role, tuple(draft.content), tuple(draft.tool_calls), draft.tool_call_id)
+            for draft in self._drafts
+        )
+        return Chat(messages, tuple(self._tools), self._tool_choice)
+
+    def _last(self) -> _Draft:
+        if not self._drafts:
+            raise InferenceError(
+                ErrorKind.INVALID_INPUT, "the chat has no message yet; call `add-message` first"
+            )
+        return self._drafts[-1]
+
+    def _keep(self, *parts: str | bytes) -> None:
+        size = self._holding.size + _PART_BYTES + size_of(parts)
+        if size > MAX_CHAT_BYTES:
+            raise InferenceError(
+                ErrorKind.TOO_LONG,
+                f"the chat would take {size} bytes, and the limit is {MAX_CHAT_BYTES}; "
+                "send fewer or smaller images and messages",
+            )
+        self._holding.resize(size)
+
+
+class Types:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def new_chat(self) -> ChatBuilder:
+        return ChatBuilder(self._access)
+
+
+def prompt_size(prompt: Prompt) -> int:
+    """Roughly what a prompt takes of the host's memory."""
+    match prompt:
+        case Text(text):
+            return size_of([text])
+        case Tokens(ids):
+            return TOKEN_BYTES * len(ids)
+        case Chat(messages, tools):
+            parts = [part for message in messages for part in message.content]
+            calls = [call for message in messages for call in message.tool_calls]
+            return _PART_BYTES * len(messages) + size_of(
+                [
+                    *(part.data if isinstance(part, Image) else part for part in parts),
+                    *(text for each in messages for text in (each.role, each.tool_call_id)),
+                    *(text for each in (*calls, *tools) for text in astuple(each)),
+                ]
+            )
+
+
+def read_prompt(prompt: Variant) -> Prompt:
+    match prompt.case:
+        case "text":
+            return Text(prompt.value)
+        case "tokens":
+            return Tokens(tuple(prompt.value))
+        case _:
+            builder: ChatBuilder = prompt.value
+            return builder.build()
+
+
+def usage_record(usage: Usage) -> dict[str, int]:
+    return {
+        "prompt_token_count": usage.prompt_tokens,
+        "generated_token_count": usage.generated_tokens,
+    }
+
+
+def interface(name: str, host: type, **resources: type) -> Interface:
+    errors: dict[type[Exception], Any] = {InferenceError: Failure}
+    return Interface(f"wasmllm:llm/{name}@0.1.0", host=host, resources=resources, errors=errors)
+
+
+TYPES = interface("types", Types, error=Failure, chat=ChatBuilder)

@@ -1,0 +1,35 @@
+"""Python guests for tests, built once for each content and kept between runs."""
+
+import functools
+import hashlib
+import importlib.metadata
+from pathlib import Path
+
+from filelock import FileLock
+
+from wasmllm.building import build_guest, sdk_directory
+from wasmllm.machine import cache_directory
+
+ROOT = Path(__file__).parents[2]
+# Chosen at import, before any test points the cache somewhere else.
+CACHE = cache_directory("test-guests")
+
+
+@functools.cache
+def built(source, world="command", also=()):
+    """The component of the app `source`, a path from the repository's root.
+
+    It is built again when the SDK, wit/, a file in the app's folder or one in a folder of `also`
+    has changed.
+    """
+    source = ROOT / source
+    digest = hashlib.sha256(f"{world} {importlib.metadata.version('componentize-py')}".encode())
+    for folder in (source.parent, sdk_directory(), ROOT / "wit", *(ROOT / name for name in also)):
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and file.suffix not in (".pyc", ".wasm"):
+                digest.update(f"{file.relative_to(folder)}\0".encode() + file.read_bytes())
+    component = CACHE / f"{source.parent.name}-{source.stem}-{digest.hexdigest()[:16]}.wasm"
+    with FileLock(component.with_suffix(".lock")):
+        if not component.exists():
+            build_guest(source, component, world)
+    return component
