@@ -1,0 +1,92 @@
+"""The constants and structures of kernels.h, which documents them."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_void_p
+from enum import IntEnum
+from typing import Any
+
+VERSION = 1
+BLOCK = 32
+BLOCK_BYTES = 40
+PANEL = 16
+PAGE = 16
+MAX_HEAD_SIZE = 256
+
+NumberFormat = IntEnum("NumberFormat", "F32 F16 BF16", start=0)
+RowKey = IntEnum("RowKey", "TOKEN TOKEN_TYPE POSITION BATCH_INDEX", start=0)
+Norm = IntEnum("Norm", "NONE RMS LAYER", start=0)
+Activation = IntEnum("Activation", "IDENTITY SILU GELU GELU_TANH RELU TANH", start=0)
+
+
+def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "values steps scales"), *_each(c_int32, "rows blocks bits"))
+
+
+class Output(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "floats blocks"), *_each(c_int32, "width bits"))
+
+
+class Cache(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "keys values"),
+        *_each(c_int32, "pages page_bytes heads head_size bits"),
+    )
+
+
+class Gather(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "table output"), *_each(c_int32, "width format key accumulate"))
+
+
+class Normalize(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "input weight bias"),
+        ("output", Output),
+        *_each(c_int32, "norm size"),
+        ("epsilon", c_float),
+    )
+
+
+class Multiply(ctypes.Structure):
+    _fields_ = (
+        ("input", c_void_p),
+        ("matrix", Matrix),
+        ("bias", c_void_p),
+        ("output", Output),
+        *_each(c_int32, "activation gated accumulate"),
+    )
+
+
+class Angles(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "frequencies output"), ("count", c_int32), ("scale", c_float))
+
+
+class Remember(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "projections angles query_norm key_norm"),
+        ("cache", Cache),
+        *_each(c_int32, "width query_heads"),
+        ("epsilon", c_float),
+    )
+
+
+class Attend(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "projections output"),
+        ("cache", Cache),
+        *_each(c_int32, "width output_width query_heads causal window"),
+    )
+
+
+OPERATION_KINDS = (Gather, Normalize, Multiply, Angles, Remember, Attend)
+
+
+class Operation(ctypes.Structure):
+    _fields_ = (("arguments", c_void_p), *_each(c_int32, "kind only_wanted"))
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "spans tokens token_types pages"), ("span_count", c_int32))

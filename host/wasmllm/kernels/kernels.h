@@ -1,0 +1,140 @@
+/* The library's interface. library.py mirrors it: change both, and INTERFACE_VERSION with them.
+ *
+ * A model is a program: a list of operations, each over the rows (tokens) of a batch. A row's
+ * result is summed in one fixed order, so its bits do not depend on its batch or on the threads.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum {
+    INTERFACE_VERSION = 1,
+    BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
+    PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
+    PAGE = 16,  /* Tokens in a page of keys or values. */
+    MAX_HEAD_SIZE = 256,
+};
+
+/* BLOCK activations, quantised as quantize.h describes. */
+struct block {
+    int8_t values[BLOCK];
+    int32_t offset; /* What a dot product starts from, to cancel the weights' zero point. */
+    float scale;
+};
+
+/* A weight is (value - zero point) * its block's step * its row's scale. */
+struct matrix {
+    uint8_t *values; /* [panel][block][8][PANEL][4]; with 4 bits, [4] of low and high nibbles */
+    int8_t *steps;   /* [panel][block][PANEL] */
+    float *scales;   /* [row] */
+    int32_t rows, blocks, bits;
+};
+
+/* Where an operation leaves its rows: as floats, as blocks for a matrix of `bits`, or both. */
+struct output {
+    float *floats;
+    struct block *blocks;
+    int32_t width, bits;
+};
+
+/* One layer's keys and values: [head][page] of each, in 16-bit floats or scaled 8-bit integers. */
+struct cache {
+    uint8_t *keys, *values;
+    int32_t pages, page_bytes, heads, head_size, bits;
+};
+
+enum number_format { FLOAT32, FLOAT16, BFLOAT16 };
+enum row_key { TOKEN, TOKEN_TYPE, POSITION, BATCH_INDEX };
+enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
+enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH };
+
+/* Looks up a row of a table, for embeddings or to pick the wanted rows. */
+struct gather {
+    const void *table;
+    float *output;
+    int32_t width, format, key, accumulate;
+};
+
+struct normalize {
+    const float *input, *weight, *bias;
+    struct output output;
+    int32_t norm, size; /* `size` leaves out the padding. */
+    float epsilon;
+};
+
+/* A gated matrix alternates BLOCK rows that are activated with BLOCK rows that they multiply. */
+struct multiply {
+    const struct block *input;
+    struct matrix matrix;
+    const float *bias;
+    struct output output;
+    int32_t activation, gated, accumulate;
+};
+
+/* Each row's cosines, then its sines. */
+struct angles {
+    const float *frequencies;
+    float *output;
+    int32_t count;
+    float scale;
+};
+
+/* Normalises and rotates the queries and keys in [queries, keys, values]; caches the last two. */
+struct remember {
+    float *projections;
+    const float *angles, *query_norm, *key_norm;
+    struct cache cache;
+    int32_t width, query_heads;
+    float epsilon;
+};
+
+struct attend {
+    const float *projections;
+    float *output;
+    struct cache cache;
+    int32_t width, output_width, query_heads, causal, window;
+};
+
+enum operation_kind { GATHER, NORMALIZE, MULTIPLY, ANGLES, REMEMBER, ATTEND, OPERATION_KINDS };
+
+struct operation {
+    const void *arguments;
+    int32_t kind, only_wanted;
+};
+
+/* One sequence's share of a batch. Results are wanted for `wanted` rows from `first_wanted`. */
+struct span {
+    int32_t start, count, first_wanted, wanted, first_page;
+};
+
+/* The caller has checked that every token, position and page is within its table. */
+struct batch {
+    const struct span *spans;
+    const int32_t *tokens, *token_types, *pages;
+    int32_t span_count;
+};
+
+struct pool;
+struct instruction_set;
+
+EXPORT int interface_version(void);
+
+/* Those that this processor can run, the fastest first; NULL after the last. */
+EXPORT const struct instruction_set *instruction_set_at(int index);
+EXPORT const char *instruction_set_name(const struct instruction_set *set);
+
+/* The caller counts as one of the threads. NULL if they could not be started. */
+EXPORT struct pool *pool_create(int threads);
+EXPORT void pool_destroy(struct pool *pool);
+
+/* False if there was no memory. */
+EXPORT bool run_program(const struct instruction_set *set, struct pool *pool,
+                        const struct operation *operations, int count, const struct batch *batch);
+
+/* Quantises [rows][blocks * BLOCK] weights into `matrix`. False if any is not finite. */
+EXPORT bool pack_matrix(const struct instruction_set *set, struct pool *pool, const float *weights,
+                        const struct matrix *matrix);

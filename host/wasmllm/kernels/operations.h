@@ -1,0 +1,15 @@
+/* All of the arithmetic. Each instruction set includes it, and supplies the primitives. */
+#pragma once
+
+#include "attention.h"
+#include "multiply.h"
+#include "pack.h"
+#include "rows.h"
+
+#define INSTRUCTION_SET(label)                                                       \
+    {                                                                                \
+        .name = label, .pack = pack_rows,                                            \
+        .operations = {[GATHER] = gather_rows, [NORMALIZE] = normalize_rows,         \
+                       [MULTIPLY] = multiply_units, [ANGLES] = angles_rows,          \
+                       [REMEMBER] = remember_rows, [ATTEND] = attend_units},         \
+    }

@@ -1,0 +1,96 @@
+/* Chooses an instruction set, and runs a program one operation after another. */
+#include <stdlib.h>
+
+#include "tasks.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+extern const struct instruction_set avx512_vnni, avx_vnni, avx2, neon_dot, portable;
+
+int interface_version(void) { return INTERFACE_VERSION; }
+
+const struct instruction_set *instruction_set_at(int index) {
+    const struct instruction_set *usable[4];
+    int count = 0;
+#if defined(__x86_64__)
+    /* The builtin also knows whether the system saves the registers, but not every feature. */
+    unsigned a, b, c, d;
+    bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    bool has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) {
+        if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+            usable[count++] = &avx512_vnni;
+        if (has_avx_vnni) usable[count++] = &avx_vnni;
+        usable[count++] = &avx2;
+    }
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = &neon_dot;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    usable[count++] = &neon_dot;
+#endif
+    usable[count++] = &portable;
+    return index < count ? usable[index] : NULL;
+}
+
+const char *instruction_set_name(const struct instruction_set *set) { return set->name; }
+
+static void run_operation(work_function *work, struct pool *pool, int kind, struct task *task) {
+    int rows = task->row_count;
+    if (kind == MULTIPLY) {
+        const struct multiply *multiply = task->arguments;
+        int columns = DIVIDE_UP(multiply->output.width, BLOCK);
+        pool_run(pool, work, task, DIVIDE_UP(rows, ROW_GROUP) * columns, 1);
+    } else if (kind == ATTEND) {
+        const struct attend *attend = task->arguments;
+        int group = attend->query_heads / attend->cache.heads;
+        int grain = rows < 4 * QUERY_TILE ? group : QUERY_TILE * group;
+        pool_run(pool, work, task, rows * attend->query_heads, grain);
+    } else {
+        pool_run(pool, work, task, rows, kind == REMEMBER ? PAGE / 2 : 4);
+    }
+}
+
+bool run_program(const struct instruction_set *set, struct pool *pool,
+                 const struct operation *operations, int count, const struct batch *batch) {
+    int total = 0;
+    for (int i = 0; i < batch->span_count; i++) total += batch->spans[i].count;
+    if (!total) return true;
+    struct row *all = malloc(2 * sizeof *all * total);
+    if (!all) return false;
+
+    struct row *wanted = all + total;
+    int index = 0, wanted_count = 0;
+    for (const struct span *span = batch->spans; index < total; span++) {
+        for (int i = 0; i < span->count; i++, index++) {
+            all[index] = (struct row){
+                .pages = batch->pages + span->first_page,
+                .keys[TOKEN] = batch->tokens[index],
+                .keys[TOKEN_TYPE] = batch->token_types ? batch->token_types[index] : 0,
+                .keys[POSITION] = span->start + i,
+                .keys[BATCH_INDEX] = index,
+                .length = span->start + span->count,
+            };
+            if (i >= span->first_wanted && i < span->first_wanted + span->wanted)
+                wanted[wanted_count++] = all[index];
+        }
+    }
+
+    for (const struct operation *next = operations; next < operations + count; next++) {
+        struct task task = next->only_wanted ? (struct task){next->arguments, wanted, wanted_count}
+                                             : (struct task){next->arguments, all, total};
+        if (task.row_count) run_operation(set->operations[next->kind], pool, next->kind, &task);
+    }
+    free(all);
+    return true;
+}
+
+bool pack_matrix(const struct instruction_set *set, struct pool *pool, const float *weights,
+                 const struct matrix *matrix) {
+    atomic_bool finite = true;
+    pool_run(pool, set->pack, &(struct packing){weights, matrix, &finite}, matrix->rows, PANEL);
+    return finite;
+}

@@ -1,0 +1,111 @@
+/* Blocks of weights and activations as small integers. Two things set the format apart.
+ *
+ * Both sides of a product are first rotated by a Hadamard matrix. That leaves the product as it
+ * was, and spreads an outlier over its block, where it costs the other values less precision.
+ *
+ * Scales bound the length of each half of a block, and not only its largest value. By the
+ * Cauchy-Schwarz inequality a half's dot product then fits 16 bits, so AVX2 sums it without
+ * widening, in about half the instructions.
+ *
+ * Byte 4 * j + i of a block holds value 8 * i + j: the halves are the byte pairs of each word.
+ */
+#pragma once
+
+#include "vector.h"
+
+#define MAX_WEIGHT_LENGTH 181.0f
+#define MAX_ACTIVATION_LENGTH 181.0f
+#define ROUNDING_LENGTH 2.01f /* The most that rounding adds to the length of 16 values. */
+
+enum { QUARTER = BLOCK_VECTORS / 4 };
+
+/* The `offset` of a block whose halves have these sums. */
+INLINE int32_t block_offset(int first, int second, int zero_point);
+
+INLINE int zero_point(int bits) { return 1 << (bits - 1); }
+
+/* Not normalised: a product of two rotated blocks is BLOCK times too large. */
+INLINE void rotate(floats x[BLOCK_VECTORS]) {
+    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
+        x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 1)}, SWAP(x[i], 1));
+        x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 2)}, SWAP(x[i], 2));
+        if (LANES == 8) x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 4)}, SWAP(x[i], 4));
+    }
+    UNROLLED (int distance = 1; distance < BLOCK_VECTORS; distance *= 2) {
+        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
+            if (i & distance) continue;
+            floats a = x[i], b = x[i + distance];
+            x[i] = a + b;
+            x[i + distance] = a - b;
+        }
+    }
+}
+
+INLINE void load_block(floats x[BLOCK_VECTORS], const float *source) {
+    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) x[i] = load(source + i * LANES);
+}
+
+INLINE floats magnitudes(const floats x[BLOCK_VECTORS]) {
+    floats largest = absolute(x[0]);
+    UNROLLED (int i = 1; i < BLOCK_VECTORS; i++) largest = maximum(largest, absolute(x[i]));
+    return largest;
+}
+
+INLINE float longer_half(const floats x[BLOCK_VECTORS]) {
+    floats first = {0}, second = {0};
+    UNROLLED (int i = 0; i < 2 * QUARTER; i++) {
+        first = multiply_add(x[i], x[i], first);
+        second = multiply_add(x[i + 2 * QUARTER], x[i + 2 * QUARTER], second);
+    }
+    float a = sum_of(first), b = sum_of(second);
+    return sqrtf(MAX(a, b));
+}
+
+/* Whole numbers to bytes, in the block's order. */
+INLINE void store_block_bytes(void *target, const floats x[BLOCK_VECTORS]) {
+    UNROLLED (int i = 0; i < QUARTER; i++) {
+        words packed = {0};
+        UNROLLED (int byte = 0; byte < 4; byte++)
+            packed |= ((words)(x[byte * QUARTER + i] + ROUNDER) & 255) << 8 * byte;
+        memcpy((char *)target + i * sizeof packed, &packed, sizeof packed);
+    }
+}
+
+INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], int weight_bits) {
+    rotate(x);
+    /* AVX2 adds the products of two neighbours with saturation, so their sum is bounded too. */
+    floats largest = magnitudes(x);
+    UNROLLED (int i = 0; i < QUARTER; i++) {
+        largest = maximum(largest, absolute(x[i] + x[i + QUARTER]));
+        largest = maximum(largest, absolute(x[i + 2 * QUARTER] + x[i + 3 * QUARTER]));
+    }
+    float by_size = maximum_of(largest) * (1.0f / 127) + 1e-20f;
+    float by_length = longer_half(x) * (1.0f / (MAX_ACTIVATION_LENGTH - ROUNDING_LENGTH));
+    block->scale = MAX(by_size, by_length);
+
+    floats inverse = splat(1.0f / block->scale), halves[2] = {0};
+    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
+        x[i] = nearest(x[i] * inverse);
+        halves[i / (2 * QUARTER)] += x[i];
+    }
+    store_block_bytes(block->values, x);
+    bool finite = block->scale < INFINITY; /* If not, the scale spoils the result anyway. */
+    block->offset = finite ? block_offset((int)sum_of(halves[0]), (int)sum_of(halves[1]),
+                                          zero_point(weight_bits))
+                           : 0;
+}
+
+/* Writes block `column` of a row of an operation's output. */
+INLINE void emit(const struct output *output, int row, int column, floats x[BLOCK_VECTORS]) {
+    if (output->floats) {
+        float *target = output->floats + (size_t)row * output->width + column * BLOCK;
+        int count = output->width - column * BLOCK;
+        float last[BLOCK], *whole = count < BLOCK ? last : target;
+        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) store(whole + i * LANES, x[i]);
+        if (count < BLOCK) memcpy(target, last, count * sizeof(float));
+    }
+    if (output->blocks) {
+        struct block *block = output->blocks + (size_t)row * (output->width / BLOCK) + column;
+        quantize_activations(block, x, output->bits);
+    }
+}

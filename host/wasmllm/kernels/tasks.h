@@ -1,0 +1,55 @@
+/* What the dispatcher hands to the arithmetic, which is compiled once for each instruction set. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "kernels.h"
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
+
+enum {
+    ROW_GROUP = 64, /* Rows that pass over a matrix together: their blocks stay in cache. */
+    QUERY_TILE = 6, /* Queries that share each load of a key or value. */
+};
+
+struct row {
+    const int32_t *pages;
+    int32_t keys[BATCH_INDEX + 1]; /* By enum row_key. */
+    int32_t length;                /* Of its sequence, with this batch. */
+};
+
+struct task {
+    const void *arguments;
+    const struct row *rows;
+    int row_count;
+};
+
+struct packing {
+    const float *weights;
+    const struct matrix *matrix;
+    atomic_bool *finite;
+};
+
+/* Does the units of a task from `begin` up to `end`. */
+typedef void work_function(const void *task, int begin, int end);
+
+struct instruction_set {
+    const char *name;
+    work_function *operations[OPERATION_KINDS], *pack;
+};
+
+/* Returns when all units are done. Threads claim them in multiples of `grain`. */
+void pool_run(struct pool *pool, work_function *work, const void *task, int units, int grain);
+
+/* Lets the code between them use instructions that the rest of the library may not. */
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif

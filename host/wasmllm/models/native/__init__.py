@@ -1,0 +1,82 @@
+"""The native runner: the Llama family and BERT on quantised C kernels, without torch."""
+
+from pathlib import Path
+from typing import Literal
+
+from wasmllm.errors import ModelError
+from wasmllm.kernels.library import Kernels, instruction_set, load_library
+from wasmllm.models.directory import ModelDirectory
+from wasmllm.models.native import bert, llama
+from wasmllm.models.native.checkpoint import Checkpoint, Uncovered
+from wasmllm.models.native.graph import Graph
+from wasmllm.models.native.packed import PackedWeights, open_packed, packed_path, prune_cache
+from wasmllm.models.native.runners import NativeEncoder, NativeGenerator
+
+__all__ = [
+    "instruction_set",
+    "load_encoder",
+    "load_generator",
+    "packed_file",
+    "prune_cache",
+    "unavailable",
+    "uncovered",
+]
+
+Quantize = Literal["int8", "int4"]
+_BITS = {"int4": 4, "int8": 8, "float16": 16}
+
+
+def unavailable() -> str | None:
+    """Why the kernels cannot be used at all, with the remedy."""
+    try:
+        load_library()
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def uncovered(directory: ModelDirectory) -> str | None:
+    """What in this model's config or tensors the native runner does not know."""
+    try:
+        _describe(directory, "int8")
+    except Uncovered as error:
+        return str(error)
+    return None
+
+
+def load_generator(
+    directory: ModelDirectory,
+    quantize: Quantize,
+    kv_cache_dtype: Literal["float16", "int8"],
+    threads: int,
+) -> NativeGenerator:
+    return NativeGenerator(*_open(directory, quantize, threads), _BITS[kv_cache_dtype])
+
+
+def load_encoder(directory: ModelDirectory, quantize: Quantize, threads: int) -> NativeEncoder:
+    return NativeEncoder(*_open(directory, quantize, threads))
+
+
+def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:
+    """Where the model's packed weights are, once it has been loaded."""
+    return packed_path(directory, _describe(directory, quantize).weights, quantize)
+
+
+def _open(
+    directory: ModelDirectory, quantize: Quantize, threads: int
+) -> tuple[Graph, PackedWeights, Kernels]:
+    graph = _describe(directory, quantize)
+    kernels = Kernels(threads)
+    return graph, open_packed(directory, graph.weights, quantize, kernels), kernels
+
+
+def _describe(directory: ModelDirectory, quantize: Quantize) -> Graph:
+    checkpoint = Checkpoint(directory)
+    if directory.model_type in llama.FAMILY and directory.kind == "generator":
+        graph = llama.describe(checkpoint, directory.model_type, _BITS[quantize])
+    elif directory.model_type == "bert" and directory.kind != "generator":
+        graph = bert.describe(checkpoint, directory.kind == "reranker", _BITS[quantize])
+    else:
+        raise Uncovered(f"there is no native {directory.kind} of type `{directory.model_type}`")
+    checkpoint.check_all_read()
+    return graph
