@@ -1,0 +1,178 @@
+"""A model that continues text: its runner, and the way from a prompt to its tokens."""
+
+import functools
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from wasmllm.errors import ErrorKind, InferenceError, ModelError
+from wasmllm.inference import Chat, Image, Prompt, Text, Tokens
+from wasmllm.models.directory import ModelDirectory
+from wasmllm.models.runner import Attachment, Runner
+from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.models.tools import ToolSyntax
+
+if TYPE_CHECKING:
+    from wasmllm.models.chat import ChatFormat
+    from wasmllm.models.reference.vision import ImageReader
+
+DEFAULT_CONTEXT_LENGTH = 2048
+"""For a model that states none, as those with relative positions or recurrence may."""
+
+MIN_CHARACTER_LIMIT = 1 << 20
+CHARACTERS_PER_TOKEN = 16
+"""About four times that of prose. A prompt far beyond the context is not even tokenised."""
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedPrompt:
+    tokens: tuple[int, ...]
+    attachment: Attachment | None
+    length: int
+    """What usage and the input limit count: for an encoder-decoder, the source's tokens."""
+    image_tokens: int = 0
+
+
+@dataclass(eq=False)
+class SourceText:
+    """What an encoder-decoder reads. Its runner keeps the encoded form in `encoded`."""
+
+    tokens: tuple[int, ...]
+    encoded: Any = None
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(array("I", self.tokens)).digest()
+
+
+class GeneratorModel:
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        tokenizer: Tokenizer,
+        runner: Runner,
+        description: str,
+        vocabulary_size: int,
+        *,
+        kv_memory: int | None = None,
+        image_reader: "ImageReader | None" = None,
+    ) -> None:
+        self.directory = directory
+        self.tokenizer = tokenizer
+        self.runner = runner
+        self.description = description
+        self.vocabulary_size = vocabulary_size
+        """The width of the logits, which may be more or less than the tokenizer has tokens."""
+        self.kv_memory = kv_memory
+        """Free bytes on an accelerator; None on a CPU."""
+        self.context_length = directory.context_length or DEFAULT_CONTEXT_LENGTH
+        self._image_reader = image_reader
+        generation = directory.settings("generation_config.json")
+        self.end_tokens = frozenset(
+            id for id in _end_tokens(directory, generation, tokenizer) if 0 <= id < vocabulary_size
+        )
+        self._decoder_start = _decoder_start(directory, generation)
+
+    @property
+    def tool_syntax(self) -> ToolSyntax:
+        """How this model writes one call. Raises `unsupported` if it has no chat template."""
+        return self._chat.tool_syntax
+
+    def prepare(self, prompt: Prompt) -> PreparedPrompt:
+        """Safe to call from many threads. Raises `InferenceError`."""
+        match prompt:
+            case Text():
+                self._check_characters(len(prompt.text))
+                return self._from_tokens(self.tokenizer.encode(prompt.text))
+            case Tokens():
+                return self._from_tokens(prompt.ids)
+            case Chat():
+                self._check_characters(sum(map(len, _texts(prompt))))
+                return self._from_chat(prompt)
+
+    @functools.cached_property
+    def _chat(self) -> "ChatFormat":
+        """Jinja is imported on the first chat, and not on the way to a completion's first token."""
+        from wasmllm.models.chat import ChatFormat
+
+        return ChatFormat(self.directory, self.tokenizer, self.end_tokens)
+
+    def _from_chat(self, chat: Chat) -> PreparedPrompt:
+        parts = (part for message in chat.messages for part in message.content)
+        images = [part.data for part in parts if isinstance(part, Image)]
+        if not images:
+            return self._from_tokens(self._chat.encode(self._chat.render(chat)))
+        if self._image_reader is None:
+            raise InferenceError(
+                ErrorKind.UNSUPPORTED,
+                "this model does not take images; send text, or use a SmolVLM or Idefics3 model",
+            )
+        text, pictures = self._image_reader.read(self._chat.render(chat), images)
+        tokens = self._from_tokens(self._chat.encode(text)).tokens
+        attachment = self._image_reader.attach(tokens, pictures)
+        return PreparedPrompt(tokens, attachment, len(tokens), len(attachment.positions))
+
+    def _from_tokens(self, ids: Sequence[int]) -> PreparedPrompt:
+        if not ids:
+            raise InferenceError(ErrorKind.INVALID_INPUT, "the prompt is empty; send some text")
+        if (id := min(ids)) < 0 or (id := max(ids)) >= self.vocabulary_size:
+            raise InferenceError(
+                ErrorKind.INVALID_INPUT,
+                f"token {id} is not in this model's vocabulary; use ids from 0 to "
+                f"{self.vocabulary_size - 1}",
+            )
+        if self._decoder_start:
+            return PreparedPrompt(self._decoder_start, SourceText(tuple(ids)), len(ids))
+        return PreparedPrompt(tuple(ids), None, len(ids))
+
+    def _check_characters(self, count: int) -> None:
+        if count > max(MIN_CHARACTER_LIMIT, CHARACTERS_PER_TOKEN * self.context_length):
+            raise InferenceError(
+                ErrorKind.TOO_LONG,
+                f"the prompt has {count} characters, and the model's context holds "
+                f"{self.context_length} tokens; shorten it",
+            )
+
+
+def _texts(chat: Chat) -> Iterator[str]:
+    for message in chat.messages:
+        yield from (part for part in message.content if isinstance(part, str))
+        yield from (message.role, message.tool_call_id or "")
+        for call in message.tool_calls:
+            yield from (call.id, call.name, call.arguments)
+    for tool in chat.tools:
+        yield from (tool.name, tool.description, tool.parameters)
+
+
+def _end_tokens(
+    directory: ModelDirectory, generation: dict[str, Any], tokenizer: Tokenizer
+) -> Iterator[int]:
+    """Each file may know of an end that the others do not."""
+    for settings in (directory.config, directory.text_config, generation):
+        yield from _ids(directory, settings, "eos_token_id")
+    if (id := tokenizer.named_id("eos_token")) is not None:
+        yield id
+
+
+def _decoder_start(directory: ModelDirectory, generation: dict[str, Any]) -> tuple[int, ...]:
+    if not directory.config.get("is_encoder_decoder"):
+        return ()
+    settings = directory.config | {key: id for key, id in generation.items() if id is not None}
+    start = _ids(directory, settings, "decoder_start_token_id")
+    if not (start := start or _ids(directory, settings, "bos_token_id")):
+        raise ModelError(
+            f"{directory.path} names no `decoder_start_token_id` in its config; add it"
+        )
+    return (*start, *_ids(directory, settings, "forced_bos_token_id"))
+
+
+def _ids(directory: ModelDirectory, settings: dict[str, Any], key: str) -> list[int]:
+    value = settings.get(key)
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(id, int) or (isinstance(id, float) and id.is_integer()) for id in ids):
+        raise ModelError(
+            f"{directory.path}: `{key}` must be a token id or a list of them, not {value!r}"
+        )
+    return list(map(int, ids))

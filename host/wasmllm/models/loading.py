@@ -1,0 +1,54 @@
+"""From a source to a model that is ready to run. Only the transformers runner imports torch."""
+
+import logging
+
+from wasmllm.config.models import Precision
+from wasmllm.models import native
+from wasmllm.models.catalog import ModelSource
+from wasmllm.models.choice import NativeChoice, TorchChoice, choose
+from wasmllm.models.directory import ModelDirectory, read_directory
+from wasmllm.models.encoder import EncoderModel
+from wasmllm.models.generator import GeneratorModel
+from wasmllm.models.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Model = GeneratorModel | EncoderModel
+
+
+def load_model(source: ModelSource, precision: Precision, threads: int) -> Model:
+    """Downloads a `hub` source that is not yet on this machine. Raises `ModelError`."""
+    if source.hub is not None and source.awaits_download:
+        from wasmllm.models.hub import pull
+
+        logger.info("downloading %s", source.hub)
+        pull(source.hub, source.directory)
+    directory = read_directory(source.directory)
+    choice = choose(directory, precision)
+    tokenizer = Tokenizer(directory)
+    if isinstance(choice, NativeChoice):
+        return _load_native(directory, tokenizer, choice, threads)
+    if choice.warning:
+        logger.warning("%s: %s", source, choice.warning)
+    return _load_torch(directory, tokenizer, choice, threads)
+
+
+def _load_native(
+    directory: ModelDirectory, tokenizer: Tokenizer, choice: NativeChoice, threads: int
+) -> Model:
+    if choice.kv_cache_dtype is None:
+        encoder = native.load_encoder(directory, choice.quantize, threads)
+        return EncoderModel(directory, tokenizer, encoder, str(choice))
+    runner = native.load_generator(directory, choice.quantize, choice.kv_cache_dtype, threads)
+    return GeneratorModel(directory, tokenizer, runner, str(choice), directory.vocabulary_size)
+
+
+def _load_torch(
+    directory: ModelDirectory, tokenizer: Tokenizer, choice: TorchChoice, threads: int
+) -> Model:
+    from wasmllm.models import reference
+
+    if directory.kind == "generator":
+        return reference.load_generator(directory, tokenizer, choice, threads)
+    encoder = reference.load_encoder(directory, choice, threads)
+    return EncoderModel(directory, tokenizer, encoder, str(choice))

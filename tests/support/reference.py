@@ -1,0 +1,62 @@
+"""Driving a runner as the engine does, and what transformers computes for the same tokens."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+
+from wasmllm.config.models import Precision
+from wasmllm.models.catalog import ModelSource
+from wasmllm.models.loading import load_model
+from wasmllm.models.runner import PAGE_SIZE, Step
+
+
+def load(path, **precision):
+    """On the CPU unless a device is named, so that the tests mean the same on any machine."""
+    return load_model(ModelSource(path=path), Precision(**{"device": "cpu", **precision}), 1)
+
+
+def random_tokens(count, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(4, 400) for _ in range(count)]
+
+
+def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None):
+    """Every position's logits, from uneven steps side by side, on pages in a shuffled order."""
+    needed = [-(-len(tokens) // PAGE_SIZE) for tokens in sequences]
+    runner.reserve(sum(needed))
+    free = random.Random(0).sample(range(sum(needed)), sum(needed))
+    pages = [[free.pop() for _ in range(count)] for count in needed]
+    logits = [[] for _ in sequences]
+    for turn in itertools.count():
+        steps = []
+        for index, tokens in enumerate(sequences):
+            start = len(logits[index])
+            if chunk := tokens[start : start + chunks[(turn + index) % len(chunks)]]:
+                attachment = attachments and attachments[index]
+                steps.append(Step(index, chunk, start, pages[index], len(chunk), attachment))
+        if not steps:
+            return [np.array(rows) for rows in logits]
+        rows = iter(runner.forward(steps).copy())
+        for step in steps:
+            logits[step.sequence] += itertools.islice(rows, step.logits)
+
+
+@functools.cache
+def transformers_model(path, auto_class="AutoModelForCausalLM"):
+    import transformers
+
+    return getattr(transformers, auto_class).from_pretrained(path, dtype="float32").eval()
+
+
+def transformers_logits(path, tokens):
+    import torch
+
+    with torch.inference_mode():
+        return transformers_model(path)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def relative_error(actual, expected):
+    """The worst row's distance, as a share of its length."""
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
