@@ -1,0 +1,56 @@
+"""Runs sections of the benchmark, each in a process of its own, and reports on them."""
+
+import multiprocessing
+import pkgutil
+import sys
+from pathlib import Path
+
+import click
+
+from benchmarks import sections
+from benchmarks.report import Report, draw_chart, markdown, update_page
+from benchmarks.running import run_section
+
+ROOT = Path(__file__).parent.parent
+FIRST = ("generation", "embeddings", "quality", "speculation", "footprint", "scaling")
+
+
+def _section_names() -> list[str]:
+    found = {module.name for module in pkgutil.iter_modules(sections.__path__)}
+    return [*(name for name in FIRST if name in found), *sorted(found.difference(FIRST))]
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(_section_names()))
+@click.option("--rounds", default=5, show_default=True, type=click.IntRange(min=1))
+@click.option("--output", default=ROOT / "build" / "benchmarks", type=click.Path(path_type=Path))
+@click.option("--saved", is_flag=True, help="Measure nothing; report the results in --output.")
+@click.option("--docs", is_flag=True, help="Put all the results in --output into the manual.")
+def main(names: tuple[str, ...], rounds: int, output: Path, saved: bool, docs: bool) -> None:
+    """Measure the named sections, or all of them."""
+    output.mkdir(parents=True, exist_ok=True)
+    files = {name: output / f"{name}.json" for name in _section_names()}
+    chosen, failed = list(names or files), []
+    for name in () if saved else chosen:
+        # No section inherits another's memory, threads or crash.
+        process = multiprocessing.get_context("spawn").Process(
+            target=run_section, args=(name, rounds, files[name])
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            failed.append(name)
+
+    reports = {name: Report.load(file) for name, file in files.items() if file.exists()}
+    shown = [reports[name] for name in chosen if name in reports]
+    click.echo(markdown(shown))
+    if draw_chart(shown, output / "chart.svg"):
+        click.echo(f"The chart is {output / 'chart.svg'}", err=True)
+    if docs:
+        update_page(ROOT / "docs" / "performance.md", list(reports.values()))
+    if failed:
+        sys.exit(f"These sections did not finish: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""What a section is given, and what it gives back."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row of the report. `ours` and `peer` hold one sample for each round."""
+
+    work: str
+    unit: str
+    ours: Sequence[float]
+    peer: Sequence[float] = ()
+    peer_name: str = ""
+    comparison: Literal["ratio", "difference"] = "ratio"
+    at_least: float | None = None
+    at_most: float | None = None
+    """The target for `figure`."""
+    charted: bool = False
+
+    @property
+    def figures(self) -> list[float]:
+        """Each round's comparison with the peer, or our own sample where there is no peer."""
+        if not self.peer:
+            return list(self.ours)
+        pairs = zip(self.ours, self.peer, strict=True)
+        return [a / b if self.comparison == "ratio" else a - b for a, b in pairs]
+
+    @property
+    def figure(self) -> float:
+        return statistics.median(self.figures)
+
+    @property
+    def met(self) -> bool:
+        too_low = self.at_least is not None and self.figure < self.at_least
+        return not too_low and (self.at_most is None or self.figure <= self.at_most)
+
+
+@dataclass(frozen=True)
+class Bench:
+    rounds: int
+    threads: int
+    scratch: Path
+    """An empty directory that lasts as long as the section."""
+
+    def take_turns(self, *sides: Callable[[], T], warm_up: bool = True) -> list[list[T]]:
+        """Each side's sample from each round. The order reverses every round, to cancel drift."""
+        for side in sides if warm_up else ():
+            side()
+        samples: list[list[T]] = [[] for _ in sides]
+        turns = list(zip(sides, samples, strict=True))
+        for _ in range(self.rounds):
+            for side, taken in turns:
+                taken.append(side())
+            turns.reverse()
+        return samples
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

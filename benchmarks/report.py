@@ -1,0 +1,105 @@
+"""Results on disk, and as Markdown tables and a chart."""
+
+import platform
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.harness import Result
+
+_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Report:
+    """One run of one section."""
+
+    title: str
+    conditions: str
+    results: list[Result]
+
+    def save(self, path: Path) -> None:
+        # Sections may hand over numpy's numbers.
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(self, enc_hook=float)))
+
+    @staticmethod
+    def load(path: Path) -> "Report":
+        return msgspec.json.decode(path.read_bytes(), type=Report)
+
+
+def processor() -> str:
+    information = Path("/proc/cpuinfo")
+    text = information.read_text() if information.exists() else ""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))
+    if len(fields) < 3:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def markdown(reports: list[Report]) -> str:
+    parts, conditions = [], None
+    for report in reports:
+        if report.conditions != conditions:
+            conditions = report.conditions
+            parts.append(f"Measured on {conditions}.")
+        head = ["| Work | Ours | Beside | Comparison (range) | Target |", "|---|---|---|---|---|"]
+        parts += [f"### {report.title}", "\n".join([*head, *map(table_row, report.results)])]
+    return "\n\n".join(parts) + "\n"
+
+
+def table_row(result: Result) -> str:
+    ours = f"{_number(statistics.median(result.ours))} {result.unit}".rstrip()
+    low, high = min(result.figures), max(result.figures)
+    spread = f" ({_number(low)} to {_number(high)})" if len(result.ours) > 1 else ""
+    suffix = "x" if result.peer and result.comparison == "ratio" else f" {result.unit}".rstrip()
+    if result.peer:
+        peer = f"{result.peer_name}: {_number(statistics.median(result.peer))}"
+        cells = [ours, peer, f"**{_number(result.figure)}{suffix}**{spread}"]
+    else:
+        cells = [ours + spread, "", ""]
+    bounds = (("≥", result.at_least), ("≤", result.at_most))
+    target = ", ".join(f"{sign} {bound:g}{suffix}" for sign, bound in bounds if bound is not None)
+    verdict = target and (f"{target}: met" if result.met else f"{target}: **missed**")
+    return f"| {' | '.join([result.work, *cells, verdict])} |"
+
+
+def draw_chart(reports: list[Report], path: Path) -> bool:
+    """Our speed as a multiple of each peer's. False if there is nothing to draw."""
+    results = [result for report in reports for result in report.results if result.charted]
+    if not results:
+        return False
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1 + 0.3 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for row, result in enumerate(results):
+        axes.barh(row, result.figure, height=0.65, color="#3b7dd8" if result.met else "#d9822b")
+        axes.hlines(row, min(result.figures), max(result.figures), color="#222", linewidth=1)
+        axes.text(max(result.figures) + 0.05, row, f"{result.figure:.2f}x", va="center")
+    axes.set_yticks(range(len(results)), [f"{r.work} / {r.peer_name}" for r in results], size=9)
+    axes.axvline(1, color="#222", linestyle="--", linewidth=1)
+    axes.set_xlabel("Times the peer's speed: median and range of the rounds")
+    axes.margins(x=0.1, y=0.01)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "wasmllm"}):
+        figure.savefig(path, metadata={"Date": None})
+    return True
+
+
+def update_page(page: Path, reports: list[Report]) -> None:
+    """Replace what stands between the page's two markers, and the chart beside it."""
+    chart, figures = page.with_suffix(".svg"), markdown(reports)
+    if draw_chart(reports, chart):
+        figures = f"![Speed as a multiple of each peer's]({chart.name})\n\n{figures}"
+    page.write_text(_FIGURES.sub(lambda _: figures, page.read_text("utf-8")), "utf-8")
+
+
+def _number(value: float) -> str:
+    if abs(value) >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:#.3g}"
