@@ -4,13 +4,14 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CONFIG := --runtime-config-file models/runtime-config.toml
 PACKAGING := pyproject.toml constraints.txt setup.py
-KERNELS := $(wildcard host/wasmllm/kernels/*.[ch] host/wasmllm/kernels/*/*.[ch])
+# Installing compiles the kernels and generates the SDK's bindings.
+BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
 
 .PHONY: demo test lint bench install
 
 ## Pull two small models, build an example guest and stream its answer.
 demo: install models/llama2-chat models/all-minilm-l6-v2
-	$(BIN)/wasmllm build examples/streaming/app.py -o examples/streaming/app.wasm
+	$(BIN)/wasmllm build examples/streaming/app.py
 	$(BIN)/wasmllm run examples/streaming/app.wasm --ai-model llama2-chat $(CONFIG)
 
 ## Lint, types, import rules and tests. Narrow it with ARGS="tests/engine -k stop".
@@ -33,15 +34,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 
-$(VENV)/.installed: $(PACKAGING) $(KERNELS) | $(BIN)/python
+$(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test: $(PACKAGING) $(KERNELS) | $(BIN)/python
+$(VENV)/.test: $(BUILT_FROM) | $(BIN)/python
 	$(INSTALL) --editable ".[ray]" --group test
 	touch $(VENV)/.installed $@
 
-$(VENV)/.bench: $(VENV)/.test
+$(VENV)/.bench: $(PACKAGING) | $(VENV)/.test
 	$(INSTALL) --group bench
 	touch $@
 

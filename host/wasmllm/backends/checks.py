@@ -146,7 +146,7 @@ def _check_bytes(
 def _within(what: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         allowed = f"at least {low:.10g}" if high == math.inf else f"from {low:.10g} to {high:.10g}"
-        raise _invalid(f"{what} is {value:.10g}; it must be {allowed}")
+        raise _invalid(f"{what} is {str(value)[:24]}; it must be {allowed}")
 
 
 def _invalid(message: str) -> InferenceError:

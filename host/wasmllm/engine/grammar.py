@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from wasmllm.engine.sampling import Logits
 from wasmllm.errors import ErrorKind, InferenceError
@@ -31,13 +31,26 @@ def load_vocabulary(model: GeneratorModel) -> LLTokenizer:
             "constraints need an end-of-text token; set `eos_token_id` in the model's config",
         )
     size = max(model.vocabulary_size, model.tokenizer.raw.get_vocab_size())
+    ends = sorted(model.end_tokens)
     try:
-        return LLTokenizer(model.tokenizer.raw.to_str(), size, sorted(model.end_tokens))
-    except ValueError as error:
-        raise InferenceError(
-            ErrorKind.UNSUPPORTED,
-            f"constraints do not work with this model's tokenizer ({error}); use another model",
-        ) from None
+        return LLTokenizer(model.tokenizer.raw.to_str(), size, ends)
+    except ValueError:
+        return LLTokenizer(TokenizerWrapper(_PlainVocabulary(model, size)), size, ends)
+
+
+class _PlainVocabulary:
+    """A tokenizer that is neither byte-level nor byte-fallback, described for llguidance."""
+
+    bos_token_id = None
+
+    def __init__(self, model: GeneratorModel, size: int) -> None:
+        self._tokenizer = tokenizer = model.tokenizer
+        self.eos_token_id = min(model.end_tokens)
+        self.special_token_ids = sorted(tokenizer.special_ids | model.end_tokens)
+        self.tokens = [tokenizer.token_bytes(id) for id in range(size)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_fragment(text.decode())
 
 
 def literal(text: str) -> str:
