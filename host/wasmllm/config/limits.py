@@ -14,5 +14,4 @@ class Limits(Table):
     log_kib: Count = 256
     max_outbound_requests: Count = 32
     max_concurrent_requests: Count = 256
-    max_queued_requests: Count = 256
     shutdown_timeout_seconds: Seconds = 25.0

@@ -40,7 +40,7 @@ class Exit(Exception):
 
 
 class Guest:
-    """Only the guest's own thread may use this, except for `cancel`, `wake` and `check`."""
+    """Handles and hosts belong to the guest's own thread; any thread may use the rest."""
 
     def __init__(
         self, name: str, limits: Limits | None = None, timeout: float | None = None
@@ -101,15 +101,17 @@ class Guest:
 
     def hold(self, size: int) -> None:
         """Count `size` bytes of the host's memory against the guest, until they are released."""
-        if self._held_bytes + size > self.limits.host_memory_mib << 20:
-            raise LimitExceeded(
-                f"it made the host hold over {self.limits.host_memory_mib} MiB; "
-                "ask for less at a time, or raise `limits.host_memory_mib`"
-            )
-        self._held_bytes += size
+        with self._changed:
+            if self._held_bytes + size > self.limits.host_memory_mib << 20:
+                raise LimitExceeded(
+                    f"it made the host hold over {self.limits.host_memory_mib} MiB; "
+                    "ask for less at a time, or raise `limits.host_memory_mib`"
+                )
+            self._held_bytes += size
 
     def release(self, size: int) -> None:
-        self._held_bytes -= size
+        with self._changed:
+            self._held_bytes -= size
 
     def remaining(self) -> float:
         """Seconds until the deadline, as a value that any blocking call accepts for a time-out."""
@@ -158,6 +160,24 @@ class Guest:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+
+class Charge:
+    """Host memory that counts against a guest for as long as this object lives.
+
+    For values that move from one resource into another, and so have no one place of closing.
+    """
+
+    def __init__(self, guest: Guest) -> None:
+        self._guest = guest
+        self.size = 0
+
+    def resize(self, size: int) -> None:
+        self._guest.hold(size - self.size)
+        self.size = size
+
+    def __del__(self) -> None:
+        self._guest.release(self.size)
 
 
 def _close(resource: object) -> None:

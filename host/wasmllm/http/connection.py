@@ -1,0 +1,80 @@
+"""Uvicorn's HTTP/1.1 connection, with the bounds that it lacks."""
+
+import asyncio
+from collections.abc import Callable
+
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+IDLE_SECONDS = 30.0
+"""How long a client may take over a request's head, or over the last bytes of a response."""
+
+_EXTENSION = "wasmllm.connection"
+_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
+    b"connection: close\r\ncontent-length: 0\r\n\r\n"
+)
+
+
+class Connection(HttpToolsProtocol):
+    max_head_bytes: int
+
+    @staticmethod
+    def of(scope: Scope) -> "Connection":
+        connection: Connection = scope["extensions"][_EXTENSION]
+        return connection
+
+    def cut(self) -> None:
+        """End the response in a way that no client can take for complete."""
+        self.cycle.disconnected = True
+        self.transport.close()
+        self._start_idling()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.lost = False
+        self.on_lost: Callable[[], object] | None = None
+        """ASGI tells of a lost client only through `receive`, which is held up behind the body."""
+        self._undelivered = 0
+        self._idle: asyncio.TimerHandle | None = None
+        self._start_idling()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.lost = True
+        self._stop_idling()
+        if self.on_lost:
+            self.on_lost()
+
+    def data_received(self, data: bytes) -> None:
+        # The parser gathers a URL, a header or a trailer of any length before it calls back.
+        self._undelivered += len(data)
+        super().data_received(data)
+        if self._undelivered > self.max_head_bytes and not self.transport.is_closing():
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.write(_TOO_LARGE)
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._undelivered = 0
+        self._stop_idling()
+        self.scope["extensions"] = {_EXTENSION: self}  # type: ignore[dict-item]
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._undelivered = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline or self.transport.is_closing():
+            self._start_idling()
+        super().on_response_complete()
+
+    def _start_idling(self) -> None:
+        self._stop_idling()
+        if not self.lost:
+            self._idle = self.loop.call_later(IDLE_SECONDS, self.transport.abort)
+
+    def _stop_idling(self) -> None:
+        if self._idle:
+            self._idle.cancel()

@@ -1,0 +1,221 @@
+"""One request through one fresh instance: the guest on a thread, the network on the event loop."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from starlette.types import Receive, Scope, Send
+
+from wasmllm.errors import ComponentError
+from wasmllm.http.connection import Connection
+from wasmllm.sandbox import Cancelled, Exit, Guest, LimitExceeded, Program, TimedOut
+from wasmllm.wasi.http import HANDLE, HttpError
+from wasmllm.wasi.http.messages import (
+    IncomingRequest,
+    OutgoingResponse,
+    RequestHead,
+    ResponseOutparam,
+)
+from wasmllm.wasi.http.pipe import Pipe
+
+logger = logging.getLogger(__name__)
+
+Outcome = Literal["answered", "refused", "failed", "timed-out", "abandoned"]
+
+
+@dataclass
+class Visit:
+    """What an observer may know of a request. Only `headers` holds a client's own text."""
+
+    app: str
+    route: str
+    method: str
+    headers: list[tuple[bytes, bytes]]
+    status: int | None = None
+    """None if the client left before an answer began."""
+    outcome: Outcome = "answered"
+
+
+async def send_text(send: Send, status: int, text: str, *headers: tuple[bytes, bytes]) -> None:
+    body = text.encode()
+    kind = (b"content-type", b"text/plain; charset=utf-8")
+    head = [kind, (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": head})
+    await send({"type": "http.response.body", "body": body})
+
+
+def too_large(limit_mib: int) -> str:
+    return f"The request's body is over {limit_mib} MiB (limits.request_body_mib).\n"
+
+
+class Exchange:
+    def __init__(
+        self, guest: Guest, visit: Visit, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._guest = guest
+        self._visit = visit
+        self._connection = Connection.of(scope)
+        self._receive = receive
+        self._send = send
+        self._upload = Pipe(guest)
+        self._outparam = ResponseOutparam()
+        self._guest_ended = False
+        self._refusal: tuple[int, str] | None = None
+        """The answer, if the guest is stopped before it gives one."""
+        self._complete = False
+
+    async def run(
+        self, program: Program, prepare: Callable[[], object], head: RequestHead, threads: Executor
+    ) -> None:
+        """Returns when the response and the guest have both ended, in either order."""
+        self._connection.on_lost = self._client_left
+        if self._connection.lost:
+            self._client_left()
+        upload = asyncio.create_task(self._receive_body())
+        context = contextvars.copy_context()
+        work = threads.submit(context.run, self._work, program, prepare, head)
+        try:
+            try:
+                async with asyncio.timeout(self._guest.remaining()):
+                    await self._respond()
+            except TimeoutError:
+                self._visit.outcome = "timed-out"
+                await self._fail(504, "The app did not answer in time.\n")
+            await asyncio.wrap_future(work)
+        except asyncio.CancelledError:
+            self._guest.cancel("the host is stopping")
+            self._visit.outcome = "refused"
+            await self._fail(503, "The host is stopping.\n")
+        finally:
+            upload.cancel()
+            self._stop_watching()
+
+    def _work(self, program: Program, prepare: Callable[[], object], head: RequestHead) -> None:
+        try:
+            self._call_guest(program, prepare, head)
+        except Cancelled as error:
+            logger.debug("%s was stopped: %s", self._guest.name, error)
+        except ComponentError as error:
+            self._report(error, "timed-out" if isinstance(error, TimedOut) else "failed")
+        except Exception:
+            self._visit.outcome = "failed"
+            logger.exception("the host failed while it ran %s", self._guest.name)
+        finally:
+            self._guest.close()
+            self._guest_ended = True
+            self._outparam.changed.notify()
+
+    def _call_guest(
+        self, program: Program, prepare: Callable[[], object], head: RequestHead
+    ) -> None:
+        prepare()
+        request = IncomingRequest(self._guest, head, self._upload)
+        try:
+            with program.instantiate(self._guest) as instance:
+                instance.call(*HANDLE, request, self._outparam)
+        except Exit as stop:
+            if stop.code:
+                raise ComponentError(f"it exited with status {stop.code}") from None
+        match answer := self._outparam.answer:
+            case None:
+                raise ComponentError("it returned without setting a response")
+            case OutgoingResponse() if answer.status_code() < 200:
+                raise ComponentError(f"{answer.status_code()} cannot be a final status")
+            case OutgoingResponse():
+                if answer.pipe is not None and answer.pipe.error and not _is_bodiless(head, answer):
+                    raise ComponentError(f"its response is incomplete ({answer.pipe.error})")
+            case _:
+                raise ComponentError(f"it answered with the error {str(HttpError(*answer))[:500]}")
+
+    def _report(self, error: ComponentError, outcome: Outcome) -> None:
+        self._visit.outcome = outcome
+        visit, name = self._visit, self._guest.name
+        logger.error("%s failed on %s %s: %s", name, visit.method, visit.route, error)
+
+    async def _receive_body(self) -> None:
+        limit, size = self._guest.limits.request_body_mib, 0
+        while (message := await self._receive())["type"] == "http.request":
+            size += len(message["body"])
+            try:
+                if size > limit << 20:
+                    raise LimitExceeded(too_large(limit))
+                await self._upload.send(message["body"])
+            except LimitExceeded as error:
+                self._refusal = 413, str(error)
+                self._visit.outcome = "refused"
+                self._guest.cancel("the request's body is too large")
+                return
+            if not message["more_body"]:
+                self._upload.end()
+                return
+        self._upload.end(HttpError("connection-terminated"))
+
+    async def _respond(self) -> None:
+        await self._outparam.changed.until(lambda: self._outparam.answer or self._guest_ended)
+        response = self._outparam.answer
+        if isinstance(response, OutgoingResponse) and response.status_code() >= 200:
+            try:
+                with suppress(HttpError):
+                    await self._relay(response)
+            finally:
+                response.close()
+        if self._complete:
+            return
+        if self._visit.outcome == "timed-out":
+            raise TimeoutError
+        await self._fail(*self._refusal or (500, "The app failed; the host's log says why.\n"))
+
+    async def _relay(self, response: OutgoingResponse) -> None:
+        pipe, left = response.pipe, response.fields.content_length()
+        headers = response.fields.on_the_wire()
+        if _is_bodiless(self._visit, response):
+            pipe = None
+            if self._visit.method != "HEAD":
+                headers = [header for header in headers if header[0] != b"content-length"]
+        elif pipe is None and left:
+            raise HttpError("HTTP-response-incomplete")
+        elif pipe is not None and pipe.error:
+            raise HttpError(*pipe.error.code)
+        self._visit.status = status = response.status_code()
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        last = b""
+        if pipe is not None and left != 0:
+            async for chunk in pipe:
+                # A client hangs up once it has the promised bytes, which must not stop the guest.
+                if left is not None and (left := left - len(chunk)) == 0:
+                    last = chunk
+                    break
+                await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await self._send({"type": "http.response.body", "body": last})
+        self._finish()
+
+    async def _fail(self, status: int, text: str) -> None:
+        if self._complete:
+            return
+        self._finish()
+        if self._visit.status is not None or self._connection.lost:
+            self._connection.cut()
+        else:
+            self._visit.status = status
+            await send_text(self._send, status, text)
+
+    def _finish(self) -> None:
+        self._complete = True
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._connection.on_lost == self._client_left:
+            self._connection.on_lost = None
+
+    def _client_left(self) -> None:
+        self._visit.outcome = "abandoned"
+        self._guest.cancel("the client left")
+
+
+def _is_bodiless(request: RequestHead | Visit, response: OutgoingResponse) -> bool:
+    return request.method == "HEAD" or response.status_code() in (204, 304)

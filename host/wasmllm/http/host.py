@@ -1,0 +1,190 @@
+"""The ASGI app that routes each request to a fresh guest."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import httpx
+from starlette.types import Receive, Scope, Send
+
+from wasmllm import wasi
+from wasmllm.config.limits import Limits
+from wasmllm.http.admission import Admission
+from wasmllm.http.app import App, Handler, StaticResponse
+from wasmllm.http.exchange import Exchange, Visit, send_text, too_large
+from wasmllm.http.routing import Mount, Router
+from wasmllm.http.server import authority
+from wasmllm.sandbox import Guest, Program, Sandbox
+from wasmllm.wasi import filesystem
+from wasmllm.wasi.http import HANDLE, Network, Origin
+from wasmllm.wasi.http.fields import received
+from wasmllm.wasi.http.messages import AUTHORITY, RequestHead
+
+Observer = Callable[[Visit], AbstractContextManager[object]]
+"""Wraps each routed request. The guest's thread sees the context variables that it sets."""
+
+_RESERVED = "/.well-known/spin/"
+_IDLE_CONNECTIONS = 32
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    program: Program
+    files: filesystem.Directory
+
+
+class Host:
+    """Making one compiles and checks every component. It is served by `server.serve`."""
+
+    def __init__(
+        self, apps: Sequence[App], limits: Limits, observer: Observer = lambda _: nullcontext()
+    ) -> None:
+        self._apps = apps
+        self._limits = limits
+        self._observer = observer
+        self._router = Router(apps)
+        self._admission = Admission(limits.max_concurrent_requests, len(apps))
+        self._transports: dict[App, httpx.AsyncHTTPTransport] = {}
+        self._transports_lock = threading.Lock()
+        with ExitStack() as stack:
+            sandbox = stack.enter_context(Sandbox())
+            targets = (mount.route.target for mount in self._router.mounts)
+            handlers = dict.fromkeys(target for target in targets if isinstance(target, Handler))
+            self._loaded = {handler: _load(sandbox, handler) for handler in handlers}
+            self._threads = stack.enter_context(
+                ThreadPoolExecutor(limits.max_concurrent_requests, "wasmllm-guest")
+            )
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def describe(self, url: str) -> list[str]:
+        """A line for each route, for a host that listens at `url`."""
+        lines = []
+        for mount in self._router.mounts:
+            app, target, origin = mount.app, mount.route.target, httpx.URL(url)
+            if self._router.is_shadowed(mount):
+                origin = origin.copy_with(host=f"{app.label}.localhost")
+            name = target.name if isinstance(target, Handler) else "(static)"
+            lines.append(f"{app.name}/{name}: {origin}{mount.pattern or '/'}")
+        return lines
+
+    def unserved(self, handler: Handler) -> list[str]:
+        """The interfaces that it imports and that would trap if called."""
+        return self._loaded[handler].program.unserved if handler in self._loaded else []
+
+    def in_flight(self) -> dict[str, int]:
+        return {app.name: self._admission.in_flight(app) for app in self._apps}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope["raw_path"].decode(), scope["headers"]
+        hosts = [value.decode("latin-1") for name, value in headers if name == b"host"]
+        host = hosts[0] if hosts else authority(*scope["server"])
+        head_size = sum(len(name) + len(value) + 4 for name, value in headers)
+        if head_size + len(path) + len(scope["query_string"]) > self._limits.headers_kib << 10:
+            await send_text(send, 431, "The request's head is too large (limits.headers_kib).\n")
+        elif len(hosts) > 1 or not AUTHORITY.fullmatch(host):
+            await send_text(send, 400, "The Host header is invalid.\n")
+        elif path == f"{_RESERVED}health":
+            await send_text(send, 200, "OK")
+        elif path.startswith(_RESERVED) or not (mount := self._router.find(host, path)):
+            await send_text(send, 404, "No route matches this path.\n")
+        else:
+            visit = Visit(mount.app.name, mount.pattern or "/", scope["method"], headers)
+            with self._observer(visit):
+                await self._answer(mount, visit, host, scope, receive, send)
+
+    async def _answer(
+        self, mount: Mount, visit: Visit, host: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        app, target, limits = mount.app, mount.route.target, self._limits
+        length = int(dict(visit.headers).get(b"content-length", b"0").lstrip(b"0") or 0)
+        if isinstance(target, StaticResponse):
+            visit.status = target.status
+            await _send_static(send, target)
+        elif length > limits.request_body_mib << 20:
+            visit.status, visit.outcome = 413, "refused"
+            await send_text(send, 413, too_large(limits.request_body_mib))
+        elif not await self._admission.enter(app):
+            visit.status, visit.outcome = 503, "refused"
+            text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
+            await send_text(send, 503, text, (b"retry-after", b"1"))
+        else:
+            try:
+                guest = Guest(f"{app.name}/{target.name}", limits, limits.request_timeout_seconds)
+                loaded, network = self._loaded[target], self._network(app, target, scope)
+
+                def prepare() -> None:
+                    wasi.provide(guest, target.environment, loaded.files, network)
+                    target.provide(guest)
+
+                exchange = Exchange(guest, visit, scope, receive, send)
+                await exchange.run(
+                    loaded.program, prepare, _head(mount, host, scope), self._threads
+                )
+            finally:
+                self._admission.leave(app)
+
+    def _network(self, app: App, handler: Handler, scope: Scope) -> Network:
+        origin = None
+        if handler.allows_self:
+            # Our end of this very connection: the client's Host header could name any machine.
+            address = authority(*scope["server"])
+            own = f"{app.label}.localhost:{scope['server'][1]}" if len(self._apps) > 1 else address
+            origin = Origin(httpx.URL(f"http://{address}"), own)
+        transport = functools.partial(self._transport, app)
+        return Network(asyncio.get_running_loop(), transport, handler.allows, origin)
+
+    def _transport(self, app: App) -> httpx.AsyncHTTPTransport:
+        """Apps share no connection. Made on first use, since loading certificates is slow."""
+        with self._transports_lock:
+            if app not in self._transports:
+                limits = httpx.Limits(max_keepalive_connections=_IDLE_CONNECTIONS)
+                self._transports[app] = httpx.AsyncHTTPTransport(limits=limits)
+            return self._transports[app]
+
+
+def _load(sandbox: Sandbox, handler: Handler) -> _Loaded:
+    program = sandbox.load(handler.source, [*wasi.INTERFACES, *handler.interfaces])
+    program.require(*HANDLE)
+    return _Loaded(program, filesystem.mount(handler.files))
+
+
+def _head(mount: Mount, host: str, scope: Scope) -> RequestHead:
+    path, query = scope["raw_path"].decode(), scope["query_string"].decode(errors="replace")
+    target = f"{path}?{query}" if query else path
+    ours = [
+        ("spin-full-url", f"{scope['scheme']}://{host}{target}".encode()),
+        ("spin-client-addr", authority(*scope["client"] or ("0.0.0.0", 0)).encode()),
+        *mount.headers(path),
+    ]
+    # A guest trusts these headers, so a client cannot supply them.
+    names = {name for name, _ in ours}
+    theirs = [
+        (name, value)
+        for name, value in received(scope["headers"])
+        if name not in names and not name.startswith("spin-path-match-")
+    ]
+    return RequestHead(scope["method"], scope["scheme"], host, target, theirs + ours)
+
+
+async def _send_static(send: Send, response: StaticResponse) -> None:
+    headers = [
+        (name.encode(), value.encode())
+        for name, value in response.headers
+        if name.lower() not in ("content-length", "transfer-encoding")
+    ]
+    body = b"" if response.status in (204, 304) else response.body
+    if response.status not in (204, 304):
+        headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,127 @@
+"""Listening, and stopping gracefully."""
+
+import asyncio
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from wasmllm.config.limits import Limits
+from wasmllm.errors import ConfigError
+from wasmllm.http.connection import Connection
+
+logger = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 0.25
+"""For the last answers to leave, once their requests have been stopped."""
+_OPEN_FILES = 65536
+
+
+def listen(address: str) -> socket.socket:
+    """A socket that listens on `HOST:PORT`, where port 0 takes any free one."""
+    host, colon, port = address.rpartition(":")
+    if not (colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise ConfigError(f"`{address}` is not an address; write HOST:PORT, as in 127.0.0.1:3000")
+    host = host.strip("[]") or "127.0.0.1"
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, int(port)), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise ConfigError(f"cannot listen on {address}: {cause}; choose another address") from None
+    # Accepted sockets inherit this. Without it a response's second write waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_of(listener: socket.socket) -> str:
+    return f"http://{authority(*listener.getsockname()[:2])}"
+
+
+def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
+    """Serve each app on its socket until a signal comes.
+
+    SIGTERM lets the requests in flight finish, for up to `limits.shutdown_timeout_seconds`. Ctrl-C
+    stops them at once, and raises KeyboardInterrupt.
+    """
+    by_port = {listener.getsockname()[1]: app for listener, app in sites.items()}
+    if len(by_port) < len(sites):
+        raise ConfigError("two addresses have the same port; give each its own")
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await by_port[scope["server"][1]](scope, receive, send)
+        except asyncio.CancelledError:
+            Connection.of(scope).cut()
+
+    class BoundedConnection(Connection):
+        max_head_bytes = limits.headers_kib << 10
+
+    config = uvicorn.Config(
+        dispatch,
+        http=BoundedConnection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+    )
+    _allow_open_files()
+    server = _Server(config, limits.shutdown_timeout_seconds)
+    server.run(list(sites))
+    if server.interrupted:
+        raise KeyboardInterrupt
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, patience: float) -> None:
+        super().__init__(config)
+        self.interrupted = False
+        self._patience = patience
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, does not raise the signal again, which would skip all clean-up."""
+        self.interrupted |= sig == signal.SIGINT
+        if self.interrupted or self.should_exit:
+            self._patience = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks and self._patience:
+            logger.info("Stopping, once the requests in flight have finished")
+        impatience = asyncio.create_task(self._stop_stragglers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            impatience.cancel()
+
+    async def _stop_stragglers(self) -> None:
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+        while loop.time() < started + self._patience:  # A second signal can shorten it.
+            await asyncio.sleep(0.05)
+        for task in self.server_state.tasks:
+            task.cancel()
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _allow_open_files() -> None:
+    """The usual soft limit of 1,024 is less than the connections of a busy host."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,110 @@
+"""Headers and trailers."""
+
+import re
+from collections.abc import Iterable
+
+from wasmllm.sandbox import Charge, Err, Guest, LimitExceeded
+
+Entry = tuple[str, bytes]
+
+TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+FORBIDDEN = frozenset(
+    (
+        *("connection", "host", "http2-settings", "keep-alive", "proxy-authenticate"),
+        *("proxy-authorization", "proxy-connection", "transfer-encoding", "upgrade"),
+    )
+)
+"""They describe one connection, which is the host's business. Wasmtime forbids the same."""
+
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_ENTRY_BYTES = 32
+"""What an entry counts beside its text, as in HTTP/2."""
+_HOST_BYTES_PER_BYTE = 5
+"""Python's objects for the smallest entry are this much larger than what it counts."""
+
+
+def received(headers: Iterable[tuple[bytes, bytes]]) -> list[Entry]:
+    """Headers from the wire, without those that a guest could not pass on."""
+    entries = ((name.decode("latin-1").lower(), value) for name, value in headers)
+    return [entry for entry in entries if entry[0] not in FORBIDDEN]
+
+
+class Fields:
+    def __init__(self, guest: Guest, entries: list[Entry], *, mutable: bool = False) -> None:
+        self._guest = guest
+        self._entries = entries
+        self._mutable = mutable
+        self._charge = Charge(guest)
+        if mutable:
+            self._replace(entries)
+
+    @classmethod
+    def checked(cls, guest: Guest, entries: list[Entry]) -> "Fields":
+        for name, value in entries:
+            _check(name, [value])
+        return cls(guest, entries, mutable=True)
+
+    def get(self, name: str) -> list[bytes]:
+        wanted = name.lower() if name.isascii() else None
+        return [value for key, value in self._entries if key.lower() == wanted]
+
+    def has(self, name: str) -> bool:
+        return bool(self.get(name))
+
+    def set(self, name: str, values: list[bytes]) -> None:
+        _check(name, values)
+        others = [entry for entry in self._entries if entry[0].lower() != name.lower()]
+        self._replace(others + [(name, value) for value in values])
+
+    def delete(self, name: str) -> None:
+        self.set(name, [])
+
+    def append(self, name: str, value: bytes) -> None:
+        _check(name, [value])
+        self._replace([*self._entries, (name, value)])
+
+    def entries(self) -> list[Entry]:
+        return self._entries
+
+    def clone(self) -> "Fields":
+        return Fields(self._guest, self._entries, mutable=True)
+
+    def view(self) -> "Fields":
+        view = Fields(self._guest, self._entries)
+        view._charge = self._charge  # Keeps the entries charged for as long as the view holds them.
+        return view
+
+    def content_length(self) -> int | None:
+        values = {value.strip() for value in self.get("content-length")}
+        length = values.pop() if len(values) == 1 else b""
+        return int(length) if length.isdigit() and len(length) < 20 else None
+
+    def on_the_wire(self) -> list[tuple[bytes, bytes]]:
+        """With at most one content-length, and that one valid, as it frames the message."""
+        headers = [
+            (name.encode(), value.strip(b" \t"))
+            for name, value in self._entries
+            if name.lower() != "content-length"
+        ]
+        if (length := self.content_length()) is not None:
+            headers.append((b"content-length", b"%d" % length))
+        return headers
+
+    def _replace(self, entries: list[Entry]) -> None:
+        """Lists of entries are shared between copies and views, so none is changed in place."""
+        if not self._mutable:
+            raise Err("immutable")
+        size = sum(len(name) + len(value) + _ENTRY_BYTES for name, value in entries)
+        if size > self._guest.limits.headers_kib << 10:
+            raise LimitExceeded(
+                f"it made {size >> 10} KiB of headers; send fewer, or raise `limits.headers_kib`"
+            )
+        self._charge.resize(size * _HOST_BYTES_PER_BYTE)
+        self._entries = entries
+
+
+def _check(name: str, values: list[bytes]) -> None:
+    if not TOKEN.fullmatch(name) or any(map(_CONTROL.search, values)):
+        raise Err("invalid-syntax")
+    if name.lower() in FORBIDDEN:
+        raise Err("forbidden")

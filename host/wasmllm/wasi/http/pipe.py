@@ -1,0 +1,82 @@
+"""A body on its way between a guest's thread and the event loop, in either direction."""
+
+import threading
+from collections.abc import AsyncIterator
+
+from wasmllm.sandbox import Charge, Guest
+from wasmllm.wasi.http.errors import HttpError
+from wasmllm.wasi.io import CHUNK_BYTES
+from wasmllm.wasi.signal import Signal
+
+CAPACITY = 256 << 10
+
+
+class Pipe:
+    """A bounded buffer: a slow reader holds up its own writer, and nothing else."""
+
+    def __init__(self, guest: Guest) -> None:
+        self.ended = False
+        self.error: HttpError | None = None
+        """Why the body is incomplete; what was written before can still be read."""
+        self.abandoned = False
+        self.changed = Signal()
+        self._guest = guest
+        self._buffer = bytearray()
+        self._charge = Charge(guest)
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def room(self) -> int:
+        return max(0, CAPACITY - len(self))
+
+    def readable(self) -> bool:
+        return self.ended or len(self) > 0
+
+    def exhausted(self) -> bool:
+        return self.ended and len(self) == 0
+
+    def put(self, data: bytes) -> None:
+        with self._lock:
+            if not self.abandoned:
+                self._charge.resize(len(self) + len(data))
+                self._buffer += data
+        self._notify()
+
+    def take(self, size: int) -> bytes:
+        with self._lock:
+            data = bytes(self._buffer[:size])
+            del self._buffer[:size]
+            self._charge.resize(len(self))
+        self._notify()
+        return data
+
+    def end(self, error: HttpError | None = None) -> None:
+        """Only the first ending counts."""
+        if not self.ended:
+            self.error = error
+            self.ended = True
+            self._notify()
+
+    def abandon(self) -> None:
+        """The reader has gone: what is written from now on is thrown away."""
+        self.abandoned = True
+        self.take(len(self))
+
+    async def send(self, data: bytes) -> None:
+        await self.changed.until(self.room)
+        self.put(data)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while True:
+            await self.changed.until(self.readable)
+            if self.exhausted():
+                break
+            yield self.take(CHUNK_BYTES)
+        if self.error:
+            raise HttpError(*self.error.code)
+
+    def _notify(self) -> None:
+        self._guest.wake()
+        self.changed.notify()
