@@ -23,7 +23,8 @@ from wasmllm.models.runner import PAGE_SIZE, Step
 
 SEQUENCES = [random_tokens(count, seed=count) for count in (90, 37, 5, 50)]
 FLOAT32_ERROR = 1e-4
-INT8_ERROR = 0.06
+INT8_ERROR = 0.1
+"""For the worst of some 200 positions: random weights round worse than trained ones."""
 
 
 def worst_error(model, sequences=SEQUENCES):

@@ -7,6 +7,8 @@ from huggingface_hub import snapshot_download
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.cache

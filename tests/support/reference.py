@@ -3,12 +3,16 @@
 import functools
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 
 from wasmllm.config.models import Precision
+from wasmllm.models import native
 from wasmllm.models.catalog import ModelSource
+from wasmllm.models.directory import read_directory
 from wasmllm.models.loading import load_model
+from wasmllm.models.native import weights
 from wasmllm.models.runner import PAGE_SIZE, Step
 
 
@@ -60,3 +64,19 @@ def transformers_logits(path, tokens):
 def relative_error(actual, expected):
     """The worst row's distance, as a share of its length."""
     return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def pack_with_a_transposed_matrix(path, name):
+    """Leaves the packed weights as a wrong conversion would; use a cache of your own."""
+    directory = read_directory(path)
+    [wrong] = [tensor for key, tensor in directory.tensors.items() if f"{name}.weight" in key]
+    read_rows = weights._read_raw
+
+    def read_transposed(tensor, start, stop):
+        if tensor != wrong:
+            return read_rows(tensor, start, stop)
+        return np.ascontiguousarray(read_rows(tensor, 0, tensor.shape[0]).T[start:stop])
+
+    with mock.patch.object(weights, "_read_raw", read_transposed):
+        load(path)
+    return native.packed_file(directory, "int8")

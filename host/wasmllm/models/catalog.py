@@ -103,7 +103,8 @@ def _subdirectories(path: Path) -> list[Path]:
 def _holds_model_files(path: Path) -> bool:
     """Generous, so that a broken model is reported as broken and not as unknown."""
     return any(
-        name in ("config.json", "tokenizer.json", "modules.json") or name.endswith(_MODEL_SUFFIXES)
+        name in ("config.json", "tokenizer.json", "modules.json", RECEIPT)
+        or name.endswith(_MODEL_SUFFIXES)
         for name in _listing(path)
     )
 

@@ -1,5 +1,6 @@
 """Bringing a Hugging Face repository into a directory that is either whole or not there."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -52,23 +53,31 @@ def origin(directory: Path) -> str | None:
 
 
 def remove(target: Path) -> bool:
-    """Delete a model and any unfinished pull of it. A link goes; what it points to stays."""
-    found = [path for path in (target, _beside(target, "unfinished")) if is_present(path)]
+    """Whether there was anything to delete. A link goes; what it points to stays."""
+    if not is_present(target):
+        return False
     try:
-        for path in found:
-            if path.is_symlink():
-                path.unlink()
-            else:
-                shutil.rmtree(_set_aside(path))
-        _beside(target, "lock").unlink(missing_ok=True)
+        if target.is_symlink():
+            target.unlink()
+        else:
+            shutil.rmtree(_set_aside(target))
     except OSError as error:
         raise ModelError(f"cannot remove {error.filename}: {error.strerror}") from None
-    return bool(found)
+    return True
+
+
+def abandon(target: Path) -> bool:
+    """Delete what an unfinished pull left, and say whether there was one."""
+    with contextlib.suppress(OSError):
+        _beside(target, "lock").unlink()
+    return remove(_beside(target, "unfinished"))
 
 
 def _pull(listing: Listing, target: Path, progress: Progress) -> None:
     staging = _beside(target, "unfinished")
     wanted = {file.name: file for file in _needed(listing)}
+    if _is_current(target, listing):
+        return
     if INDEX in wanted:
         fetch_file(listing, wanted[INDEX], staging, target, lambda count: None)
         (staging / SINGLE).unlink(missing_ok=True)
@@ -88,6 +97,14 @@ def _pull(listing: Listing, target: Path, progress: Progress) -> None:
     receipt = {"repository": listing.repository, "revision": listing.commit, "files": list(wanted)}
     (staging / RECEIPT).write_text(json.dumps(receipt, indent=2))
     _publish(staging, target)
+
+
+def _is_current(target: Path, listing: Listing) -> bool:
+    """If so it is left untouched, which also keeps its packed weights valid."""
+    receipt = read_object(target / RECEIPT)
+    return receipt.get("revision") == listing.commit and all(
+        file.matches(target / file.name) for file in listing.files if file.name in receipt["files"]
+    )
 
 
 def _publish(staging: Path, target: Path) -> None:

@@ -5,6 +5,7 @@ because huggingface_hub throws a partial file away when it is interrupted.
 """
 
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from huggingface_hub.utils import build_hf_headers
 
 from wasmllm.errors import ModelError
 from wasmllm.models.files import is_inside
+
+logger = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 """Tries in a row that bring no new byte, before a download is given up."""
@@ -55,25 +58,26 @@ def list_repository(reference: str) -> Listing:
     """`owner/name` or `owner/name@revision`. Offline, Hugging Face's own cache may answer."""
     repository, _, revision = reference.partition("@")
     try:
-        info = huggingface_hub.HfApi().model_info(
-            repository, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS
-        )
+        hub = huggingface_hub.HfApi()
+        commit = hub.model_info(repository, revision=revision or None, timeout=TIMEOUT_SECONDS).sha
+        tree = list(hub.list_repo_tree(repository, revision=commit, recursive=True))
     except errors.HFValidationError:
         raise ModelError(
             f"{reference!r} is not a repository; write it as owner/name, such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct"
         ) from None
     except Exception as error:  # Its HTTP library, and so its exceptions, vary with its version.
-        if cached := _cached_listing(repository, revision or None):
-            return cached
         status = getattr(getattr(error, "response", None), "status_code", None)
+        if status is None and (cached := _cached_listing(repository, revision or None)):
+            logger.warning("the hub is out of reach; using the cached copy of %s", repository)
+            return cached
         raise _failure(reference, status, error) from None
     files = (
-        RemoteFile(file.rfilename, file.size or 0, file.lfs and file.lfs.sha256, file.blob_id)
-        for file in info.siblings or ()
-        if is_inside(file.rfilename)
+        RemoteFile(file.path, file.size, file.lfs.sha256 if file.lfs else None, file.blob_id)
+        for file in tree
+        if isinstance(file, huggingface_hub.RepoFile) and is_inside(file.path)
     )
-    return Listing(repository, info.sha or revision or "main", tuple(files))
+    return Listing(repository, commit or revision or "main", tuple(files))
 
 
 def fetch_file(
@@ -161,7 +165,9 @@ def _cached_listing(repository: str, revision: str | None) -> Listing | None:
         return None
     snapshot = Path(config).parent
     paths = [path for path in snapshot.rglob("*") if path.is_file()]
-    if not any(path.suffix == ".safetensors" for path in paths):
+    if not any(path.suffix == ".safetensors" for path in paths) or not any(
+        path.name == "tokenizer.json" for path in paths
+    ):
         return None
     files = (RemoteFile(p.relative_to(snapshot).as_posix(), p.stat().st_size) for p in paths)
     return Listing(repository, snapshot.name, tuple(files))

@@ -4,6 +4,7 @@ transformers is handed the config and the tensors, never the path: so no file ca
 pickle, an adapter or code on a hub, and both runners see the same reading of the files.
 """
 
+import re
 from typing import Any
 
 import safetensors.torch
@@ -43,7 +44,7 @@ def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-        _check_complete(directory, report)
+        _check_complete(directory, module, report)
         return module.to(device).eval().requires_grad_(False)
     except ModelError:
         raise
@@ -119,7 +120,7 @@ def _architecture(directory: ModelDirectory, config: Any) -> Any:
     )
 
 
-def _check_complete(directory: ModelDirectory, report: dict[str, Any]) -> None:
+def _check_complete(directory: ModelDirectory, module: Any, report: dict[str, Any]) -> None:
     """transformers fills whatever is missing or misshapen with random numbers."""
     missing = sorted(report["missing_keys"])
     if directory.kind == "embedder":
@@ -127,8 +128,22 @@ def _check_complete(directory: ModelDirectory, report: dict[str, Any]) -> None:
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ModelError(f"the weights in {directory.path} lack `{missing[0]}`{others}; {REFETCH}")
+    for name in sorted(report["unexpected_keys"]):
+        if _is_surplus_layer(name, module):
+            raise ModelError(
+                f"in {directory.path}, `{name}` has no place in the model that config.json "
+                "describes; use the config that belongs to these weights"
+            )
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise ModelError(
             f"in {directory.path}, `{name}` has the shape {list(stored)}, and config.json calls "
             f"for {list(expected)}; use the config that belongs to these weights"
         )
+
+
+def _is_surplus_layer(name: str, module: Any) -> bool:
+    """Spare heads are common and harmless; a layer past the end of the model's stack is not."""
+    if not (numbered := re.match(r"(.+?)\.(\d+)\.", name)):
+        return False
+    stack = dict(module.named_modules()).get(numbered[1])
+    return isinstance(stack, torch.nn.ModuleList) and int(numbered[2]) >= len(stack)

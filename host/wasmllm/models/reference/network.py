@@ -88,7 +88,9 @@ class Network:
         rows = [[0] * (columns - len(step.tokens)) + list(step.tokens) for step in steps]
         return torch.tensor(rows, device=self.device)
 
-    def _mask(self, steps: Sequence[Step]) -> torch.Tensor:
+    def _mask(self, steps: Sequence[Step]) -> torch.Tensor | None:
+        if not self.tolerates_padding:
+            return None
         width = max(map(end_of, steps))
         return (self._ends(steps) + torch.arange(-width, 0, device=self.device) >= 0).long()
 

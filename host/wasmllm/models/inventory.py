@@ -1,0 +1,123 @@
+"""What an operator does with models by name: describe, place and remove them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.errors import ConfigError, InferenceError, ModelError
+from wasmllm.models import native
+from wasmllm.models.catalog import Catalog, ModelSource
+from wasmllm.models.choice import choose
+from wasmllm.models.directory import Kind, read_directory
+
+MAX_NAME_BYTES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    source: str
+    state: Literal["ready", "not-downloaded", "broken"]
+    kind: Kind | None = None
+    architecture: str | None = None
+    weight_bytes: int | None = None
+    runs_as: str | None = None
+    """The runner, precision and device that the settings resolve to."""
+    problem: str | None = None
+
+
+def locate(config: RuntimeConfig, name: str) -> ModelSource:
+    """As the catalog does, with a hint that a guest must not get: the nearest other name."""
+    catalog = Catalog(config)
+    try:
+        return catalog.locate(name)
+    except InferenceError as error:
+        nearest = catalog.nearest(name)
+        hint = f" (did you mean {nearest!r}?)" if nearest not in (None, name) else ""
+        raise ModelError(f"{error}{hint}") from None
+
+
+def describe(config: RuntimeConfig, name: str) -> Entry:
+    """From the config and the files' headers; nothing is loaded or downloaded."""
+    where = str(config.models_dir / name)
+    try:
+        source = locate(config, name)
+        where = str(source)
+        if source.awaits_download:
+            return Entry(name, where, "not-downloaded")
+        directory = read_directory(source.directory)
+        choice = choose(directory, config.model(name).precision)
+        size = sum(file.stat().st_size for file in directory.weight_files)
+        return Entry(name, where, "ready", directory.kind, directory.model_type, size, str(choice))
+    except ModelError as error:
+        return Entry(name, where, "broken", problem=str(error))
+
+
+def destination(config: RuntimeConfig, repository: str, name: str | None) -> tuple[str, str, Path]:
+    """What a pull fetches, the name that it will answer to, and where it goes."""
+    if name is None:
+        for known, settings in config.tables.models.items():
+            if settings.hub is not None and repository in (known, settings.hub):
+                return settings.hub, known, ModelSource(hub=settings.hub).directory
+        name = repository.partition("@")[0].rpartition("/")[2]
+    if not _is_name(name):
+        raise ConfigError(
+            f"{name!r} cannot name a model; choose a `--name` without slashes or a leading dot"
+        )
+    settings = config.model(name)
+    if settings.hub == repository:
+        return repository, name, ModelSource(hub=repository).directory
+    target = Catalog(config).in_models_dir(name) or config.models_dir / name
+    if settings.hub or (settings.path and locate(config, name).path != target.resolve()):
+        raise ConfigError(
+            f"the runtime config already maps {name!r} to {settings.hub or settings.path}; choose "
+            "another `--name`, or change that entry"
+        )
+    return repository, name, target
+
+
+def remove(config: RuntimeConfig, name: str) -> Path:
+    """Delete a model's download or its folder in the models directory, and its packed weights."""
+    from wasmllm.models import hub
+
+    settings, found = config.model(name), Catalog(config).in_models_dir(name)
+    if settings.hub is not None:
+        target = ModelSource(hub=settings.hub).directory
+    elif found or settings.path is not None:
+        target = found or config.resolve(str(settings.path))
+        _check_not_owned(config, name, target)
+    else:
+        # What stands under this name is no model, but a pull of one may have been begun.
+        target = config.models_dir / name
+        if not (_is_name(name) and hub.abandon(target)):
+            locate(config, name)
+        return target
+    if not hub.abandon(target) | hub.remove(target):
+        raise ModelError(f"{name!r} has not been downloaded, so there is nothing to remove")
+    native.prune_cache()
+    return target
+
+
+def _check_not_owned(config: RuntimeConfig, name: str, target: Path) -> None:
+    """A `path` in the config is the user's own, under whichever name it is asked for."""
+    place = target.parent.resolve() / target.name
+    for known, settings in config.tables.models.items():
+        if settings.path is not None:
+            path = config.resolve(settings.path).resolve()
+            if known == name or path.is_relative_to(place):
+                raise ConfigError(
+                    f"{path} is the `path` of {known!r} in the runtime config, and wasmllm never "
+                    "deletes one; remove that entry, and the files yourself if you wish"
+                )
+    if not place.is_relative_to(config.models_dir.resolve()):
+        raise ConfigError(f"{place} is outside the models directory; delete it yourself")
+
+
+def _is_name(name: str) -> bool:
+    return (
+        name.isprintable()
+        and 0 < len(name.encode()) <= MAX_NAME_BYTES
+        and not name.startswith(".")
+        and not {"/", "\\"} & set(name)
+    )
