@@ -1,4 +1,8 @@
-"""Write WebAssembly guests for wasmllm in Python."""
+"""Write WebAssembly guests for wasmllm in Python.
+
+An HTTP app also has the modules `http`, `key_value`, `sqlite` and `variables`. They are not
+imported here, since a command's world lacks their interfaces.
+"""
 
 from wasmllm_sdk import llm
 from wasmllm_sdk._command import command

@@ -1,5 +1,6 @@
 """Turning a Python file into a component, with componentize-py and the SDK."""
 
+import ast
 import importlib.util
 import os
 import re
@@ -22,12 +23,14 @@ def sdk_directory() -> Path:
     return Path(specification.origin).parent
 
 
-def build_guest(source: Path, output: Path, world: str = "command") -> None:
-    """Build `source` for one of the SDK's worlds. A failed build leaves `output` as it was.
+def build_guest(source: Path, output: Path, world: str | None = None) -> None:
+    """Build `source` for one of the SDK's worlds: by default, the one its entry point asks for.
 
-    The app can import what lies beside it, and this environment's pure-Python packages.
+    The app can import what lies beside it, and this environment's pure-Python packages. A failed
+    build leaves `output` as it was.
     """
     _check_source(source)
+    world = world or _world_of(source)
     if output.is_dir() or output.resolve() == source.resolve():
         raise ComponentError(f"cannot write the component over {output}; name a .wasm file")
     search = [source.absolute().parent, sdk_directory().parent, Path(sysconfig.get_path("purelib"))]
@@ -66,10 +69,33 @@ def _check_source(source: Path) -> None:
         )
 
 
+def _world_of(source: Path) -> str:
+    """An app that imports the SDK's `http` answers requests. It is read, never run."""
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return "command"  # The build says what is wrong, with its place.
+    imported = {
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    return "http" if any(name.startswith(f"{SDK}.http") for name in imported) else "command"
+
+
 def _explain(report: str, source: Path) -> str:
     """The cause, out of componentize-py's own traceback and the guest's."""
-    if "has no attribute 'Run'" in report:
-        return "it has no entry point; put `@wasmllm_sdk.command` above its main function"
+    if re.search("has no attribute '(Run|IncomingHandler)'", report):
+        return (
+            "it has no entry point; put `@wasmllm_sdk.command` above its main function, or, in "
+            "an app that imports `wasmllm_sdk.http`, `@http.handler` above the one that answers"
+        )
+    if re.search(f"cannot import name .* from '{SDK}._bindings", report):
+        return (
+            "only an HTTP app has `http`, `key_value`, `sqlite` and `variables`; give it a "
+            "function with `@http.handler` above it, or do without them"
+        )
     if "called trapping stub" in report:
         return (
             "it calls the host while it is imported, which happens at build time; "

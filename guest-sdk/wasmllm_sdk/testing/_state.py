@@ -1,0 +1,132 @@
+"""Stand-ins for an app's stores, databases, variables and outbound requests."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+from unittest.mock import patch
+
+from wasmllm_sdk import sqlite
+from wasmllm_sdk._bindings import Err
+from wasmllm_sdk._bindings.imports import (
+    keyvalue_atomics,
+    keyvalue_store,
+    spin_sqlite,
+    spin_variables,
+)
+from wasmllm_sdk.http import Request, Response, _fetch
+
+
+class _Fake:
+    def __init__(self, *replacements: tuple[object, str, Callable[..., Any]]) -> None:
+        self._replacements = replacements
+        self._patches = ExitStack()
+
+    def __enter__(self) -> Self:
+        for target, name, replacement in self._replacements:
+            self._patches.enter_context(patch.object(target, name, replacement))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.close()
+
+
+class FakeKeyValue(_Fake):
+    """Inside its `with` block, every store opens. `stores[label]` is a dict of its entries."""
+
+    def __init__(self) -> None:
+        self.stores: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        super().__init__(
+            (keyvalue_store, "open", lambda label: _Bucket(self.stores[label])),
+            (keyvalue_atomics, "increment", _Bucket.increment),
+        )
+
+
+class FakeSqlite(_Fake):
+    """Inside its `with` block, every database opens, in memory; `databases[label]` is each."""
+
+    def __init__(self) -> None:
+        self.databases: defaultdict[str, sqlite3.Connection] = defaultdict(self._connect)
+        super().__init__(
+            (spin_sqlite.Connection, "open", lambda label: _Connection(self.databases[label]))
+        )
+
+    def _connect(self) -> sqlite3.Connection:
+        database = sqlite3.connect(":memory:", isolation_level=None)
+        self._patches.callback(database.close)
+        database.execute("PRAGMA foreign_keys = ON")
+        return database
+
+
+class FakeVariables(_Fake):
+    """Inside its `with` block, these are the component's variables."""
+
+    def __init__(self, values: Mapping[str, str] | None = None) -> None:
+        self.values = dict(values or {})
+        super().__init__((spin_variables, "get", self._get))
+
+    def _get(self, name: str) -> str:
+        if name not in self.values:
+            raise Err(spin_variables.Error_Undefined(f"FakeVariables was not given `{name}`"))
+        return self.values[name]
+
+
+class FakeFetch(_Fake):
+    """Inside its `with` block, `answer` gets all that `http.fetch` sends. `requests` keeps them."""
+
+    def __init__(self, answer: Callable[[Request], Response]) -> None:
+        self.requests: list[Request] = []
+        self._answer = answer
+        super().__init__((_fetch, "send", self._send))
+
+    def _send(self, request: Request, timeout: float) -> Response:
+        self.requests.append(request)
+        return self._answer(request)
+
+
+class _Bucket:
+    def __init__(self, entries: dict[str, bytes]) -> None:
+        self._entries = entries
+        self.get, self.set, self.exists = entries.get, entries.__setitem__, entries.__contains__
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def delete(self, key: str) -> None:
+        self._entries.pop(key, None)
+
+    def list_keys(self, cursor: str | None) -> keyvalue_store.KeyResponse:
+        return keyvalue_store.KeyResponse(sorted(self._entries), None)
+
+    def increment(self, key: str, by: int) -> int:
+        if len(stored := self._entries.get(key, bytes(8))) != 8:
+            raise Err(keyvalue_store.Error_Other("the key holds a value that is not a counter"))
+        count = int.from_bytes(stored, "little", signed=True) + by
+        self._entries[key] = count.to_bytes(8, "little", signed=True)
+        return count
+
+
+class _Connection:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None:
+        self._database.rollback()
+
+    def execute(self, statement: str, values: list[spin_sqlite.Value]) -> spin_sqlite.QueryResult:
+        try:
+            cursor = self._database.execute(statement, list(map(sqlite._python_value, values)))
+            rows = [spin_sqlite.RowResult(list(map(sqlite._host_value, row))) for row in cursor]
+        except sqlite3.Error as error:
+            raise Err(spin_sqlite.Error_Io(str(error))) from None
+        return spin_sqlite.QueryResult([column[0] for column in cursor.description or ()], rows)
+
+    def last_insert_rowid(self) -> int:
+        return int(self._database.execute("SELECT last_insert_rowid()").fetchone()[0])
+
+    def changes(self) -> int:
+        return int(self._database.execute("SELECT changes()").fetchone()[0])
