@@ -16,15 +16,14 @@ CACHE = cache_directory("test-guests")
 
 
 @functools.cache
-def built(source, world="command", also=()):
+def built(source, world="command"):
     """The component of the app `source`, a path from the repository's root.
 
-    It is built again when the SDK, wit/, a file in the app's folder or one in a folder of `also`
-    has changed.
+    It is built again when the SDK, wit/ or a file in the app's folder has changed.
     """
     source = ROOT / source
     digest = hashlib.sha256(f"{world} {importlib.metadata.version('componentize-py')}".encode())
-    for folder in (source.parent, sdk_directory(), ROOT / "wit", *(ROOT / name for name in also)):
+    for folder in (source.parent, sdk_directory(), ROOT / "wit"):
         for file in sorted(folder.rglob("*")):
             if file.is_file() and file.suffix not in (".pyc", ".wasm"):
                 digest.update(f"{file.relative_to(folder)}\0".encode() + file.read_bytes())

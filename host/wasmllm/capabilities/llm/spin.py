@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.retrieval import embed
 from wasmllm.capabilities.llm.types import usage_record
@@ -48,7 +50,9 @@ class SpinLlm:
                 model,
             )
         usage = {"prompt_token_count": result.usage.prompt_tokens}
-        return {"embeddings": result.vectors, "usage": usage}
+        # Spin's guests count on length 1, whatever the model's own files say.
+        lengths = np.linalg.norm(result.vectors, axis=-1, keepdims=True)
+        return {"embeddings": result.vectors / np.where(lengths, lengths, 1), "usage": usage}
 
 
 def _options(params: Record | None) -> Options:

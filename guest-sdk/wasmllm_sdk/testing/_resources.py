@@ -1,0 +1,231 @@
+"""The resources of `wasmllm:llm`, without a host. A token is a byte, and END ends a text."""
+
+import base64
+import json
+import re
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from wasmllm_sdk._bindings.imports import llm_types
+from wasmllm_sdk._bindings.imports.llm_generation import FinishReason, TokenLogprob
+from wasmllm_sdk.llm import Image, Message, Tool, ToolCall
+
+END = 256
+LIKELY, UNLIKELY = -0.1, -10.0
+
+
+def token(number: int, logprob: float = LIKELY) -> llm_types.Token:
+    return llm_types.Token(number, b"" if number == END else bytes([number]), logprob)
+
+
+def ranked_tokens(best: int, count: int) -> list[llm_types.Token]:
+    others = [token(number, UNLIKELY) for number in range(END + 1) if number != best]
+    return [token(best), *others][:count]
+
+
+def decode(tokens: Sequence[int]) -> str:
+    return bytes(number for number in tokens if number < END).decode(errors="replace")
+
+
+def encode(prompt: llm_types.Prompt) -> list[int]:
+    value: Any = prompt.value
+    if isinstance(value, Chat):
+        turns = (f"{each.role}: {text_of(each)}\n" for each in value.messages)
+        value = "".join(turns) + "assistant: "
+    return list(value.encode() if isinstance(value, str) else value)
+
+
+def text_of(message: Message) -> str:
+    return "".join(part for part in message.content if isinstance(part, str))
+
+
+class Resource:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+class Chat(Resource):
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.tools: list[Tool] = []
+        self.tool_choice = "auto"
+
+    def add_message(self, role: str) -> None:
+        self.messages.append(Message(role))
+
+    def add_tool_result(self, call_id: str) -> None:
+        self.messages.append(Message("tool", tool_call_id=call_id))
+
+    def add_text(self, text: str) -> None:
+        self._add(text)
+
+    def add_image(self, encoded: str) -> None:
+        self._add(Image(base64.b64decode(encoded)))
+
+    def add_tool_call(self, call: llm_types.ToolCall) -> None:
+        last, parsed = self.messages[-1], ToolCall(call.id, call.name, json.loads(call.arguments))
+        self.messages[-1] = replace(last, tool_calls=(*last.tool_calls, parsed))
+
+    def add_tool(self, name: str, description: str, parameters: str) -> None:
+        self.tools.append(Tool(name, description, json.loads(parameters)))
+
+    def set_tool_choice(self, choice: llm_types.ToolChoice) -> None:
+        self.tool_choice = choice.name.lower()
+
+    def _add(self, part: str | Image) -> None:
+        last = self.messages[-1]
+        earlier = [last.content] if isinstance(last.content, str) else last.content
+        parts = (*filter(None, earlier), part)
+        alone = len(parts) == 1 and isinstance(part, str)
+        self.messages[-1] = replace(last, content=str(part) if alone else parts)
+
+
+class Options(Resource):
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+
+    def __getattr__(self, setter: str) -> Callable[[object], None]:
+        return lambda value: self.values.update({setter.removeprefix("set_"): value})
+
+
+class Generation(Resource):
+    """Gives its reply word by word, and heeds `stop`, `max_tokens` and `logprobs`."""
+
+    def __init__(
+        self,
+        reply: str | ToolCall,
+        prompt_length: int,
+        options: dict[str, Any],
+        on_tokens: Callable[[bytes], object] = len,
+    ) -> None:
+        self._calls = [] if isinstance(reply, str) else [reply]
+        text = reply if isinstance(reply, str) else ""
+        for stop in options.get("stop", ()):
+            text = text.partition(stop)[0]
+        kept = text.encode()[: options.get("max_tokens")].decode(errors="ignore")
+        self._reason = FinishReason.TOOL_CALLS if self._calls else FinishReason.STOP
+        if kept != text:
+            self._reason = FinishReason.LENGTH
+        self._words = deque(re.findall(r"\s*\S+|\s+", kept))
+        self._prompt_length = prompt_length
+        self._alternatives: int | None = options.get("logprobs")
+        self._on_tokens = on_tokens
+        self._read = b""
+        self._reported = 0
+
+    def next(self) -> str | None:
+        if not self._words:
+            return None
+        word = self._words.popleft()
+        self._read += word.encode()
+        self._on_tokens(word.encode())
+        return word
+
+    def rest(self) -> str:
+        return "".join(iter(self.next, None))
+
+    def cancel(self) -> None:
+        if self._words:
+            self._reason = FinishReason.CANCELLED
+
+    def finish_reason(self) -> FinishReason:
+        return self._reason
+
+    def usage(self) -> llm_types.Usage:
+        return llm_types.Usage(self._prompt_length, len(self._read))
+
+    def tool_calls(self) -> list[llm_types.ToolCall]:
+        return [llm_types.ToolCall(c.id, c.name, json.dumps(c.arguments)) for c in self._calls]
+
+    def take_tokens(self) -> list[int]:
+        return list(self._read)
+
+    def take_logprobs(self) -> list[TokenLogprob]:
+        new, self._reported = self._read[self._reported :], len(self._read)
+        if self._alternatives is None:
+            return []
+        return [TokenLogprob(token(each), ranked_tokens(each, self._alternatives)) for each in new]
+
+
+@dataclass
+class Script:
+    """The reply that a context's model finds likely, from a position on. Forks share it."""
+
+    start: int
+    fetch: Callable[[], str]
+
+
+class Context(Resource):
+    def __init__(self, ask: Callable[[llm_types.Prompt], Callable[[], str]]) -> None:
+        self._ask = ask
+        self._tokens: list[int] = []
+        self._script = Script(0, ask(llm_types.Prompt_Tokens([])))
+
+    def append(self, more: llm_types.Prompt) -> None:
+        first = not self._tokens
+        self._tokens += encode(more)
+        if first or not isinstance(more, llm_types.Prompt_Tokens):
+            self._script = Script(self.length(), self._ask(llm_types.Prompt_Tokens(self.tokens())))
+
+    def length(self) -> int:
+        return len(self._tokens)
+
+    def tokens(self) -> list[int]:
+        return list(self._tokens)
+
+    def fork(self) -> "Context":
+        fork = Context(self._ask)
+        fork._tokens, fork._script = self.tokens(), self._script
+        return fork
+
+    def truncate(self, length: int) -> None:
+        del self._tokens[length:]
+
+    def candidates(self, count: int) -> list[llm_types.Token]:
+        return ranked_tokens(self._expected()[0], count)
+
+    def score(self, continuations: list[llm_types.Prompt]) -> list[list[float]]:
+        expected = dict(enumerate(self._expected()))
+        return [
+            [LIKELY if expected.get(at) == each else UNLIKELY for at, each in enumerate(tokens)]
+            for tokens in map(encode, continuations)
+        ]
+
+    def end_tokens(self) -> list[int]:
+        return [END]
+
+    def generate(self, options: Options) -> Generation:
+        reply = decode(self._expected())
+        return Generation(reply, self.length(), options.values, self._tokens.extend)
+
+    def _expected(self) -> list[int]:
+        return [*self._script.fetch().encode()[self.length() - self._script.start :], END]
+
+
+@dataclass
+class Retrieved(Resource):
+    """Both `embeddings` and `relevance`: rows of numbers."""
+
+    rows: list[list[float]]
+    token_count: int
+
+    def packed(self) -> str:
+        return base64.b64encode(array("f", [x for row in self.rows for x in row])).decode()
+
+    def dimensions(self) -> int:
+        return len(self.rows[0]) if self.rows else 0
+
+    def scores(self) -> list[float]:
+        return [score for (score,) in self.rows]
+
+    def usage(self) -> llm_types.Usage:
+        return llm_types.Usage(self.token_count, 0)
+
+    def truncated(self) -> list[int]:
+        return []
