@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from wasmtime import Store
-from wasmtime.component import Linker
+from wasmtime import Engine, Store, WasmtimeError, wat2wasm
+from wasmtime.component import Component, Linker
 
 from tests.support import wat
 from wasmllm.sandbox import Err, Guest, Interface, Ok, Record, Variant, attach, link, types, wit
@@ -176,3 +176,24 @@ def test_a_megabyte_of_bytes_crosses_whole(exchange):
 def test_a_value_outside_its_type_fails_the_call_instead_of_wrapping(exchange, kind, answer):
     with pytest.raises((ValueError, OverflowError, KeyError)):
         exchange(kind, [], answer)
+
+
+@pytest.mark.parametrize(
+    ("expected", "declared", "values"),
+    [
+        ("string", "u64", [8]),
+        ("u8", "string", ["text"]),
+        (types.TupleType(("u8", "string")), types.TupleType(("u8",)), [(1,)]),
+    ],
+)
+def test_a_component_that_was_never_checked_cannot_pass_a_number_for_a_pointer(
+    expected, declared, values
+):
+    engine = Engine()
+    linker, store, guest = Linker(engine), Store(engine), Guest("unchecked")
+    link(linker, Component(engine, wat2wasm(wat.echo(expected))), [echo_interface(expected)[0]])
+    unchecked = Component(engine, wat2wasm(wat.echo(declared)))
+    index = unchecked.get_export_index("call", unchecked.get_export_index(CALL[0]))
+    guest.provide(Host([]))
+    with attach(store, guest), pytest.raises(WasmtimeError, match="wrong types"):
+        linker.instantiate(store, unchecked).get_func(store, index)(store, values)

@@ -39,6 +39,9 @@ class Thing:
     def close(self):
         self.closed += 1
 
+    def unused(self):
+        """Few guests import this."""
+
 
 class Things:
     def __init__(self, ask=lambda: None):
@@ -220,3 +223,26 @@ def test_a_stock_engine_refuses_streams_and_traps_without_a_guest():
     with attach(store := Store(engine), guest), pytest.raises(WasmtimeError, match="by zero"):
         call(store)
     assert [thing.closed for thing in host.made] == [1]
+
+
+def test_one_linker_serves_many_components():
+    engine = Engine()
+    linker = Linker(engine)
+    more = '(export "[method]thing.unused" (func (param "self" (borrow $thing))))'
+    for extra in ("", more, ""):
+        component = Component(engine, wat2wasm(things_guest("(call $ask)", extra=extra)))
+        link(linker, component, [THINGS])
+        index = component.get_export_index("run", component.get_export_index("wasi:cli/run@0.2.0"))
+        guest, asked = Guest("one of many"), threading.Event()
+        guest.provide(Things(asked.set))
+        with attach(store := Store(engine), guest):
+            linker.instantiate(store, component).get_func(store, index)(store)
+        assert asked.is_set()
+
+
+def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load):
+    own = "(type $own (resource (rep i32))) (core func $new (canon resource.new $own))"
+    core = '(import "host" "new" (func $new (param i32) (result i32)))'
+    body = "(loop (br_if 0 (i32.lt_u (call $new (i32.const 1)) (i32.const 2000000)))) (i32.const 0)"
+    with pytest.raises(Trap, match="handle limit"):
+        run(load(wat.command(body, own, ["new"], core)))

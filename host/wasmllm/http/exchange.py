@@ -3,9 +3,8 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from wasmllm.errors import ComponentError
 from wasmllm.http.connection import Connection
-from wasmllm.sandbox import Cancelled, Exit, Guest, LimitExceeded, Program, TimedOut
+from wasmllm.sandbox import Cancelled, Exit, Guest, Instance, LimitExceeded, TimedOut
 from wasmllm.wasi.http import HANDLE, HttpError
 from wasmllm.wasi.http.messages import (
     IncomingRequest,
@@ -26,6 +25,8 @@ from wasmllm.wasi.http.pipe import Pipe
 logger = logging.getLogger(__name__)
 
 Outcome = Literal["answered", "refused", "failed", "timed-out", "abandoned"]
+FreshInstance = AbstractContextManager[Instance]
+"""Entered on the guest's thread."""
 
 
 @dataclass
@@ -69,16 +70,14 @@ class Exchange:
         """The answer, if the guest is stopped before it gives one."""
         self._complete = False
 
-    async def run(
-        self, program: Program, prepare: Callable[[], object], head: RequestHead, threads: Executor
-    ) -> None:
+    async def run(self, fresh: FreshInstance, head: RequestHead, threads: Executor) -> None:
         """Returns when the response and the guest have both ended, in either order."""
         self._connection.on_lost = self._client_left
         if self._connection.lost:
             self._client_left()
         upload = asyncio.create_task(self._receive_body())
         context = contextvars.copy_context()
-        work = threads.submit(context.run, self._work, program, prepare, head)
+        work = threads.submit(context.run, self._work, fresh, head)
         try:
             try:
                 async with asyncio.timeout(self._guest.remaining()):
@@ -95,9 +94,9 @@ class Exchange:
             upload.cancel()
             self._stop_watching()
 
-    def _work(self, program: Program, prepare: Callable[[], object], head: RequestHead) -> None:
+    def _work(self, fresh: FreshInstance, head: RequestHead) -> None:
         try:
-            self._call_guest(program, prepare, head)
+            self._call_guest(fresh, head)
         except Cancelled as error:
             logger.debug("%s was stopped: %s", self._guest.name, error)
         except ComponentError as error:
@@ -110,13 +109,10 @@ class Exchange:
             self._guest_ended = True
             self._outparam.changed.notify()
 
-    def _call_guest(
-        self, program: Program, prepare: Callable[[], object], head: RequestHead
-    ) -> None:
-        prepare()
+    def _call_guest(self, fresh: FreshInstance, head: RequestHead) -> None:
         request = IncomingRequest(self._guest, head, self._upload)
         try:
-            with program.instantiate(self._guest) as instance:
+            with fresh as instance:
                 instance.call(*HANDLE, request, self._outparam)
         except Exit as stop:
             if stop.code:
@@ -172,7 +168,8 @@ class Exchange:
 
     async def _relay(self, response: OutgoingResponse) -> None:
         pipe, left = response.pipe, response.fields.content_length()
-        headers = response.fields.on_the_wire()
+        # The server dates every response itself.
+        headers = [entry for entry in response.fields.on_the_wire() if entry[0].lower() != b"date"]
         if _is_bodiless(self._visit, response):
             pipe = None
             if self._visit.method != "HEAD":

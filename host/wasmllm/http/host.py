@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +19,7 @@ from wasmllm.http.app import App, Handler, StaticResponse
 from wasmllm.http.exchange import Exchange, Visit, send_text, too_large
 from wasmllm.http.routing import Mount, Router
 from wasmllm.http.server import authority
-from wasmllm.sandbox import Guest, Program, Sandbox
+from wasmllm.sandbox import Guest, Instance, Program, Sandbox
 from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLE, Network, Origin
 from wasmllm.wasi.http.fields import received
@@ -27,6 +27,8 @@ from wasmllm.wasi.http.messages import AUTHORITY, RequestHead
 
 Observer = Callable[[Visit], AbstractContextManager[object]]
 """Wraps each routed request. The guest's thread sees the context variables that it sets."""
+GuestObserver = Callable[[str], AbstractContextManager[object]]
+"""Wraps each guest's run, on the guest's thread, and is given the guest's name."""
 
 _RESERVED = "/.well-known/spin/"
 _IDLE_CONNECTIONS = 32
@@ -42,11 +44,16 @@ class Host:
     """Making one compiles and checks every component. It is served by `server.serve`."""
 
     def __init__(
-        self, apps: Sequence[App], limits: Limits, observer: Observer = lambda _: nullcontext()
+        self,
+        apps: Sequence[App],
+        limits: Limits,
+        observer: Observer = lambda _: nullcontext(),
+        guest_observer: GuestObserver = lambda _: nullcontext(),
     ) -> None:
         self._apps = apps
         self._limits = limits
         self._observer = observer
+        self._guest_observer = guest_observer
         self._router = Router(apps)
         self._admission = Admission(limits.max_concurrent_requests, len(apps))
         self._transports: dict[App, httpx.AsyncHTTPTransport] = {}
@@ -121,18 +128,20 @@ class Host:
         else:
             try:
                 guest = Guest(f"{app.name}/{target.name}", limits, limits.request_timeout_seconds)
-                loaded, network = self._loaded[target], self._network(app, target, scope)
-
-                def prepare() -> None:
-                    wasi.provide(guest, target.environment, loaded.files, network)
-                    target.provide(guest)
-
+                instance = self._instance(guest, target, self._network(app, target, scope))
                 exchange = Exchange(guest, visit, scope, receive, send)
-                await exchange.run(
-                    loaded.program, prepare, _head(mount, host, scope), self._threads
-                )
+                await exchange.run(instance, _head(mount, host, scope), self._threads)
             finally:
                 self._admission.leave(app)
+
+    @contextmanager
+    def _instance(self, guest: Guest, handler: Handler, network: Network) -> Iterator[Instance]:
+        loaded = self._loaded[handler]
+        with self._guest_observer(guest.name):
+            wasi.provide(guest, handler.environment, loaded.files, network)
+            handler.provide(guest)
+            with loaded.program.instantiate(guest) as instance:
+                yield instance
 
     def _network(self, app: App, handler: Handler, scope: Scope) -> Network:
         origin = None

@@ -121,8 +121,8 @@ class Context:
         return _trap(str(failure) or type(failure).__name__)
 
 
-Handler = Callable[[Context, int, int], None]
-"""Answers a call, given the addresses of its arguments and of its result."""
+Handler = Callable[[Context, int, int, int, int], None]
+"""Answers a call, given the address and number of its arguments, and the same of its results."""
 
 # A C callback is told only the address of its store, so this cannot belong to any one object.
 _contexts: dict[int, Context] = {}
@@ -148,10 +148,10 @@ def _callback(result: Any, *parameters: Any) -> Callable[[Callable[..., int | No
 # No exception may leave a callback, not even KeyboardInterrupt: ctypes would return garbage.
 @_callback(c_void_p, py_object, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
 def _on_call(
-    handler: Handler, store: int, _: int, arguments: int, __: int, results: int, ___: int
+    handler: Handler, store: int, _: int, arguments: int, count: int, results: int, wanted: int
 ) -> int | None:
     try:
-        handler(_contexts[store], arguments, results)
+        handler(_contexts[store], arguments, count, results, wanted)
     except BaseException as failure:
         return _fail(store, failure)
     return None

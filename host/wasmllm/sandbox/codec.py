@@ -1,7 +1,8 @@
 """Readers and writers of wasmtime's C values, built once for each type.
 
 A writer sets a value's kind only when its payload is valid, so wasmtime can free a value whose
-writing failed half way.
+writing failed half way. A reader follows no pointer without checking the kind: an embedder can
+instantiate a component that was never linked, and so never had its types checked.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from wasmllm.errors import ComponentError
 from wasmllm.sandbox import abi, types
 from wasmllm.sandbox.abi import KINDS, MEMORY, NAME_SIZE, PAYLOAD, VALUE_SIZE, Context
 from wasmllm.sandbox.types import HandleType, Type
@@ -41,6 +43,13 @@ _OPTION = struct.Struct("=B7xQ")
 _CHAR = struct.Struct("=B7xI")
 
 
+class WrongType(ComponentError):
+    def __init__(self) -> None:
+        super().__init__(
+            "it called the host with the wrong types; add it to the linker to learn which"
+        )
+
+
 def type_number(handle: HandleType) -> int:
     """Tells wasmtime's resource types apart, and from the small numbers an embedder would pick."""
     return zlib.crc32(f"{handle.interface}.{handle.name}".encode()) | 1 << 31
@@ -48,6 +57,18 @@ def type_number(handle: HandleType) -> int:
 
 @functools.cache
 def reader(kind: Type) -> Reader:
+    name = kind if isinstance(kind, str) else type(kind).__name__.removesuffix("Type").lower()
+    tag, read_payload = KINDS["resource" if name == "handle" else name], _payload_reader(kind)
+
+    def read(context: Context, address: int) -> Any:
+        if MEMORY[address] != tag:
+            raise WrongType
+        return read_payload(context, address)
+
+    return read
+
+
+def _payload_reader(kind: Type) -> Reader:
     match kind:
         case "string" | types.EnumType():
             return lambda _, address: _read_text(address + PAYLOAD)
@@ -59,8 +80,8 @@ def reader(kind: Type) -> Reader:
         case types.ListType():
             return _list_reader(kind.element)
         case types.TupleType():
-            read = sequence_reader(kind.elements)
-            return lambda context, address: tuple(read(context, _read_vector(address)[1]))
+            read, size = sequence_reader(kind.elements), len(kind.elements)
+            return lambda context, address: tuple(read(context, _members(address, size)))
         case types.RecordType():
             return _record_reader(kind)
         case types.VariantType():
@@ -135,6 +156,14 @@ def _read_vector(address: int) -> tuple[int, int]:
     return _read_pair(MEMORY, address + PAYLOAD)
 
 
+def _members(address: int, expected: int) -> int:
+    """Where the members of a tuple or a record start."""
+    size, start = _read_vector(address)
+    if size != expected:
+        raise WrongType
+    return start
+
+
 def _addresses(address: int, stride: int) -> range:
     size, start = _read_vector(address)
     return range(start, start + size * stride, stride)
@@ -164,12 +193,20 @@ def _layout(element: str) -> np.dtype[Any]:
 
 
 def _list_reader(element: Type) -> Reader:
-    if element == "u8":
-        return lambda _, address: _numbers(address, "u8")["value"].tobytes()
-    if isinstance(element, str) and element in _SCALARS:
-        return lambda _, address: _numbers(address, element)["value"].tolist()
     read = reader(element)
-    return lambda context, address: [read(context, at) for at in _addresses(address, VALUE_SIZE)]
+    if not isinstance(element, str) or element not in _SCALARS:
+        return lambda context, address: [
+            read(context, at) for at in _addresses(address, VALUE_SIZE)
+        ]
+
+    def read_in_bulk(_: Context, address: int) -> Any:
+        size, start = _read_vector(address)
+        if size and MEMORY[start] != KINDS[element]:
+            raise WrongType
+        numbers = _numbers(address, element)["value"]
+        return numbers.tobytes() if element == "u8" else numbers.tolist()
+
+    return read_in_bulk
 
 
 def _record_reader(kind: types.RecordType) -> Reader:
@@ -179,7 +216,7 @@ def _record_reader(kind: types.RecordType) -> Reader:
     ]
 
     def read(context: Context, address: int) -> Record:
-        start = _read_vector(address)[1]
+        start = _members(address, len(fields))
         return Record(**{name: read(context, start + offset) for name, read, offset in fields})
 
     return read

@@ -13,6 +13,7 @@ from wasmllm.sandbox.values import Err
 
 RUN = ("wasi:cli/run@0.2.6", "run")
 _GRACE_SECONDS = 0.5
+_SIGNAL_SECONDS = 0.1
 
 
 def run_command(
@@ -38,6 +39,9 @@ def run_command(
 
     threading.Thread(target=work, name="wasmllm-guest", daemon=True).start()
     try:
+        # A signal that another thread receives does not end an untimed wait on this one.
+        while not wait([outcome], _SIGNAL_SECONDS).done:
+            pass
         return outcome.result()
     except KeyboardInterrupt:
         guest.cancel("it was interrupted")

@@ -57,7 +57,11 @@ class Interface:
         fallible = isinstance(signature.result, ResultType)
         expected: tuple[type[Exception], ...] = (Err, *self.errors) if fallible else ()
 
-        def handle(context: Context, arguments: int, result: int) -> None:
+        arity = len(signature.parameters), int(write is not None)
+
+        def handle(context: Context, arguments: int, count: int, result: int, wanted: int) -> None:
+            if (count, wanted) != arity:
+                raise codec.WrongType
             values = read(context, arguments)
             receiver = context.guest.hosts.get(host) if host else values.pop(0)
             if receiver is None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from weakref import WeakKeyDictionary
 
 from wasmtime import Store, WasmtimeError
 from wasmtime.component import Component, Linker, LinkerInstance
@@ -12,6 +13,9 @@ from wasmllm.sandbox import abi, codec
 from wasmllm.sandbox.guest import Guest
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.reflection import Reflection, family
+
+_defined: WeakKeyDictionary[Linker, dict[str, set[str]]] = WeakKeyDictionary()
+"""One linker may serve many components, but refuses a second definition and cannot be asked."""
 
 
 def link(linker: Linker, component: Component, interfaces: Iterable[Interface]) -> None:
@@ -42,6 +46,7 @@ def define_imports(
     served = {family(interface.name): interface for interface in interfaces}
     known = {name: interface.declared for name, interface in served.items()}
     reflection = Reflection(linker.engine, component, known)
+    defined = _defined.setdefault(linker, {})
     for name in reflection.functions:
         interface = served.get(family(name))
         if interface is None and provided(name):
@@ -51,25 +56,31 @@ def define_imports(
                 linker.root() as root,
                 root.add_instance(name) if name else nullcontext(root) as to,
             ):
-                _define(to, name, interface, reflection)
+                _define(to, name, interface, reflection, defined.setdefault(name, set()))
         except WasmtimeError as error:
             raise ComponentError(f"{name} cannot be defined in this linker: {error}") from None
     return reflection
 
 
 def _define(
-    instance: LinkerInstance, name: str, interface: Interface | None, reflection: Reflection
+    instance: LinkerInstance,
+    name: str,
+    interface: Interface | None,
+    reflection: Reflection,
+    defined: set[str],
 ) -> None:
     for resource, handle in reflection.resources[name].items():
-        abi.define_resource(instance, resource, codec.type_number(handle))
+        if resource not in defined:
+            abi.define_resource(instance, resource, codec.type_number(handle))
+            defined.add(resource)
     for function, found in reflection.functions[name].items():
         what = f"`{function}` of {name}" if name else f"`{function}`"
-        if interface and function in interface.declared.functions:
-            reflection.check(f"imports {what}", found, interface.declared.functions[function]())
-            abi.define_function(instance, function, _handler(interface, function))
-        else:
-            reflection.check(f"imports {what}", found, None)
-            abi.define_function(instance, function, _refusal(what))
+        declared = interface.declared.functions.get(function) if interface else None
+        reflection.check(f"imports {what}", found, declared() if declared else None)
+        if function not in defined:
+            handler = _handler(interface, function) if declared else _refusal(what)
+            abi.define_function(instance, function, handler)
+            defined.add(function)
 
 
 # These caches keep the handlers alive for as long as any linker or instance may call them.

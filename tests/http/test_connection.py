@@ -1,0 +1,41 @@
+import asyncio
+
+import pytest
+import uvicorn
+
+from wasmllm.http import connection
+from wasmllm.http.exchange import send_text
+
+
+class Bounded(connection.Connection):
+    max_head_bytes = 1000
+
+
+async def talk(sent):
+    """All that comes back before the server hangs up. Answers take longer than it lets one idle."""
+
+    async def app(_scope, _receive, send):
+        await asyncio.sleep(2 * connection.IDLE_SECONDS)
+        await send_text(send, 200, "slow")
+
+    config = uvicorn.Config(app, ws="none", log_config=None, timeout_keep_alive=600)
+    state, loop = uvicorn.Server(config).server_state, asyncio.get_running_loop()
+    async with await loop.create_server(lambda: Bounded(config, state, {}), "127.0.0.1") as server:
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        writer.write(sent)
+        answer = await asyncio.wait_for(reader.read(), 60)
+        writer.close()
+        return answer
+
+
+@pytest.mark.parametrize(
+    ("sent", "answers"),
+    [
+        (b"", 0),
+        (b"GET / HTTP/1.1\r\nhost: unfinis", 0),
+        (b"GET / HTTP/1.1\r\n\r\n" * 2 + b"GET / HT", 2),
+    ],
+)
+def test_a_connection_is_closed_when_idle_but_not_while_it_is_answered(monkeypatch, sent, answers):
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.2)
+    assert asyncio.run(talk(sent)).count(b"slow") == answers

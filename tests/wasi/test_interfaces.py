@@ -1,0 +1,14 @@
+from wasmllm import wasi
+from wasmllm.sandbox import wit
+
+EXPORTS = {"wasi:cli/run@0.2.6", "wasi:http/incoming-handler@0.2.6"}
+PACKAGES = tuple(
+    f"wasi:{name}/" for name in ("cli", "clocks", "filesystem", "http", "io", "random")
+)
+
+
+def test_every_declared_function_is_answered():
+    declared = {name for name in wit.declarations() if name.startswith(PACKAGES)}
+    assert {interface.name for interface in wasi.INTERFACES} == declared - EXPORTS
+    for interface in wasi.INTERFACES:
+        assert all(map(interface.handler, interface.declared.functions))
