@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt setup.py
 # Installing compiles the kernels and generates the SDK's bindings.
 BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint soak bench install
 
 ## Pull two small models, build an example guest and stream its answer.
 demo: install models/llama2-chat models/all-minilm-l6-v2
@@ -23,6 +23,10 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+## 5,000 mixed requests from 64 clients, while workers are killed.
+soak: $(VENV)/.test
+	WASMLLM_LONG_SOAK=1 $(BIN)/pytest --capture=no tests/soak
 
 ## Time wasmllm beside its peers. Narrow it with ARGS; ARGS=--help lists the sections.
 bench: $(VENV)/.bench

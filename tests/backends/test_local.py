@@ -9,7 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.engines import backend_from, eventually, request, worker_processes
+from tests.support.engines import backend_from, request, worker_processes
+from tests.support.server import eventually
 from tests.support.tiny_models import copy_model, tiny_model
 from wasmllm.backends import worker
 from wasmllm.engine.events import READ_AHEAD_TOKENS

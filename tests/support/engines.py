@@ -1,6 +1,5 @@
 """Engines and back ends, driven as a worker or a host would."""
 
-import time
 from collections import defaultdict
 
 import psutil
@@ -104,11 +103,3 @@ def worker_processes(parent=None):
         except psutil.Error:
             continue
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
-
-
-def eventually(condition, seconds=120):
-    give_up = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never came true"
-        time.sleep(0.01)
-    return value
