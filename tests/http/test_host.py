@@ -168,6 +168,23 @@ def test_a_client_that_does_not_read_holds_up_its_guest_and_no_memory(server):
         assert server.client.get("/app/1").text == "'hello'"
 
 
+@pytest.mark.parametrize(
+    ("headers", "body"),
+    [
+        ("connection: Upgrade\nupgrade: h2c\ncontent-length: 2\n", "hi"),
+        ("expect: 100-continue\ncontent-length: 2\n", "hi"),
+        ("transfer-encoding: chunked\n", "2\nhi\n0\nx-user: from a trailer\n\n"),
+    ],
+    ids=["offer of HTTP/2", "expectation", "trailer"],
+)
+def test_a_body_arrives_whole_and_alone_however_it_is_sent(server, headers, body):
+    def look(call):
+        return b"".join(call.chunks(call.request)), call.request.headers().has("x-user")
+
+    with connect(server, head_for(look, "POST /app/1", headers) + body) as connection:
+        assert b"(b'hi', False)" in read_until(connection, b"\r\n0\r\n\r\n")
+
+
 def test_pipelined_requests_are_answered_in_order(server):
     def name(call):
         return call.request.path_with_query()
@@ -186,9 +203,11 @@ def test_pipelined_requests_are_answered_in_order(server):
         ("GET /b HTTP/1.1\nhost: a/b\n\n", 400),
         ("GET /b HTTP/1.1\nhost: a\nhost: b\n\n", 400),
         ("not http\n\n", 400),
+        ("CONNECT a:80 HTTP/1.1\n\n", 400),
+        ("GET /b HTTP/1.1\nhost: a\nconnection: close\n\nsurplus", 200),
         ("GET /b HTTP/1.0\n\n", 200),
     ],
-    ids=["large", "endless header", "endless path", "bad host", "two hosts", "junk", "no host"],
+    ids=lambda value: str(value)[-30:],
 )
 def test_odd_heads_get_a_prompt_answer(server, head, status):
     with connect(server, head) as connection:
@@ -220,6 +239,10 @@ def overrun_a_stream(call):
     body = call.outgoing("a.example").body()
     output = body.write()
     output.write(bytes(output.check_write() + 1))
+
+
+def pass_too_much(call):
+    call.http.Fields().append("x", bytes(4 << 20))
 
 
 def poll_nothing(call):
@@ -254,6 +277,7 @@ def leave(call):
         (hoard_headers, "limits.headers_kib"),
         (hoard_randomness, "random bytes"),
         (overrun_a_stream, "check-write allowed"),
+        (pass_too_much, "send it in parts"),
         (poll_nothing, "empty list"),
         (never_answer, "without setting a response"),
         (answer_an_error, "internal-error: my reason"),

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -49,26 +50,53 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         # The parser gathers a URL, a header or a trailer of any length before it calls back.
         self._undelivered += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            except httptools.HttpParserError:
+                self.send_400_response("This is not a valid HTTP/1.1 request.")
+                return
         if self._undelivered > self.max_head_bytes and not self.transport.is_closing():
             if self.cycle is None or self.cycle.response_complete:
                 self.transport.write(_TOO_LARGE)
             self.transport.close()
 
     def on_headers_complete(self) -> None:
+        if self.parser.get_method() == b"CONNECT":
+            raise httptools.HttpParserError("this is no proxy")
+        if self.parser.should_upgrade():
+            return
         self._undelivered = 0
         self._stop_idling()
         self.scope["extensions"] = {_EXTENSION: self}  # type: ignore[dict-item]
         super().on_headers_complete()
+        self.headers = []  # Or trailers would join the headers, past any proxy that checked those.
 
     def on_body(self, body: bytes) -> None:
         self._undelivered = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def on_response_complete(self) -> None:
         if not self.pipeline or self.transport.is_closing():
             self._start_idling()
         super().on_response_complete()
+
+    def _head_without_upgrade(self) -> bytes:
+        """Some clients offer HTTP/2 with each request, and the parser then skips the body."""
+        version = self.parser.get_http_version().encode()
+        line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+        headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([line, *headers, b"", b""])
 
     def _start_idling(self) -> None:
         self._stop_idling()

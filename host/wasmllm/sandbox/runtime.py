@@ -212,6 +212,10 @@ def _explain(error: WasmtimeError, guest: Guest) -> BaseException:
     cause = ": ".join(re.sub(r"^\d+: ", "", line.strip()) for line in causes.strip().splitlines())
     if "exceeds memory limits" in cause:
         cause += f"; `limits.instance_memory_mib` is {guest.limits.instance_memory_mib}"
+    elif "fuel allocated for hostcalls" in cause:
+        cause = (
+            "it passed more than wasmtime copies in one call (2.5 MiB of bytes); send it in parts"
+        )
     elif "`unreachable`" in cause:
         cause = "it crashed (`unreachable`); its own output may say why"
     return Trap(cause)
