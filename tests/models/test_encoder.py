@@ -67,7 +67,7 @@ def test_every_architecture_equals_sentence_transformers(name):
 @pytest.mark.parametrize("name", ["bert", "bert-masked-lm", MINILM])
 def test_int8_is_close_and_does_not_depend_on_the_batch(name):
     path = snapshot(name) if name == MINILM else tiny_model(name)
-    model, texts = load(path), [*TEXTS, *CORPUS]
+    model, texts = load(path), [*TEXTS, *CORPUS, "?", "ok", "cat"]
     assert model.description.startswith("native int8")
     together = embed(model, texts)
     assert worst_cosine(together, expected_vectors(path, texts)) >= 0.999

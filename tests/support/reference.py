@@ -16,9 +16,9 @@ from wasmllm.models.native import weights
 from wasmllm.models.runner import PAGE_SIZE, Step
 
 
-def load(path, **precision):
+def load(path, threads=1, **precision):
     """On the CPU unless a device is named, so that the tests mean the same on any machine."""
-    return load_model(ModelSource(path=path), Precision(**{"device": "cpu", **precision}), 1)
+    return load_model(ModelSource(path=path), Precision(**{"device": "cpu", **precision}), threads)
 
 
 def random_tokens(count, seed=0):
@@ -45,6 +45,17 @@ def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None
         rows = iter(runner.forward(steps).copy())
         for step in steps:
             logits[step.sequence] += itertools.islice(rows, step.logits)
+
+
+def greedy(model, prompt, limit):
+    pages = range((len(prompt.tokens) + limit) // PAGE_SIZE + 1)
+    model.runner.reserve(len(pages))
+    tokens, start, generated = prompt.tokens, 0, []
+    while len(generated) < limit and model.end_tokens.isdisjoint(generated):
+        [logits] = model.runner.forward([Step(0, tokens, start, pages, 1, prompt.attachment)])
+        tokens, start = [int(logits.argmax())], start + len(tokens)
+        generated += tokens
+    return generated
 
 
 @functools.cache

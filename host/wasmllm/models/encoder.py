@@ -32,7 +32,7 @@ class _Frame:
     """The special tokens and token types that a tokenizer puts around one text, or two."""
 
     def __init__(self, tokenizer: Tokenizer, texts: int) -> None:
-        probe = tokenizer.raw.encode(*["a"] * texts)
+        probe = tokenizer.raw.encode("a", "a" if texts == 2 else None)
         rows = zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)
         self._pieces: list[tuple[int | None, int, int]] = []
         for text, group in itertools.groupby(rows, key=lambda row: row[0]):

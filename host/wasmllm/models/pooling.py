@@ -104,7 +104,6 @@ def read_scoring(directory: ModelDirectory) -> Stage:
 
 
 def _pool(mode: str, states: Array, first_position: int) -> Array:
-    pooled: Array
     match mode:
         case "cls":
             pooled = states[0]
@@ -118,7 +117,7 @@ def _pool(mode: str, states: Array, first_position: int) -> Array:
         case _:
             count = len(states) if mode == "mean" else math.sqrt(len(states))
             pooled = states.sum(axis=0) / count
-    return pooled
+    return np.asarray(pooled)
 
 
 def _read_modes(config: dict[str, Any], file: Path) -> list[str]:

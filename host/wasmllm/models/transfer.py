@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from wasmllm.errors import ModelError
 from wasmllm.models.files import is_inside

@@ -33,7 +33,7 @@ def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
     try:
         config_class = transformers.CONFIG_MAPPING[directory.model_type]
         config = config_class.from_dict(_without_code(directory.config))
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for file in directory.weight_files:
             state |= safetensors.torch.load_file(file)
         module, report = _architecture(directory, config).from_pretrained(

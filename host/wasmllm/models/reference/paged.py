@@ -46,8 +46,8 @@ class _Slots:
         rows = states.transpose(1, 2).flatten(0, 1)[plan.new].to(self._dtype)
         data = self._holding(plan.capacity, rows)
         data[plan.written] = rows
-        gathered = data.index_select(0, plan.read.flatten()).unflatten(0, plan.read.shape)
-        return torch.transpose(gathered, 1, 2).to(states.dtype)
+        gathered = data.index_select(0, plan.read.flatten())
+        return gathered.view(*plan.read.shape, *data.shape[1:]).transpose(1, 2).to(states.dtype)
 
     def copy(self, source: slice, target: slice, capacity: int) -> None:
         if self._data is not None:
@@ -98,7 +98,7 @@ class PagedRunner:
 
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:
-        results = {}
+        results: dict[int, torch.Tensor] = {}
         for group in self._groups(steps):
             batch = [steps[index] for index in group]
             logits, _ = self._network.run(batch, self._cache(batch))

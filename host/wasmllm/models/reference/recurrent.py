@@ -160,7 +160,7 @@ def _take(joined: Any, before: Any, row: int, name: str = "") -> Any:
 def _is_cache_part(value: object) -> bool:
     if getattr(value, "is_sliding", None) is True:
         raise TypeError("a sliding window would only fail to join once it is full")
-    return type(value).__module__ == cache_utils.__name__
+    return bool(type(value).__module__ == cache_utils.__name__)
 
 
 def _with_attributes(original: Any, attributes: dict[str, Any]) -> Any:

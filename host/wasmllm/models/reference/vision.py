@@ -84,14 +84,13 @@ class ImageReader:
         return Pictures(tiles, positions, digest.digest())
 
     def pixels(self, tile: Tile) -> torch.Tensor:
-        processor = self._processor
-        values = torch.tensor(tile).float() * (
-            processor.rescale_factor if processor.do_rescale else 1
-        )
-        if not processor.do_normalize:
-            return values
-        mean, deviation = torch.tensor([processor.image_mean, processor.image_std])[..., None, None]
-        return (values - mean) / deviation
+        processor, values = self._processor, torch.tensor(tile).float()
+        if processor.do_rescale:
+            values *= processor.rescale_factor
+        if processor.do_normalize:
+            values -= torch.tensor(processor.image_mean).view(-1, 1, 1)
+            values /= torch.tensor(processor.image_std).view(-1, 1, 1)
+        return values
 
     def _cut(self, data: bytes) -> Any:
         image = decode_image(data, self._longest_edge)
