@@ -1,0 +1,284 @@
+/* Runs every operation on odd shapes in buffers of exactly the right size, with each instruction
+ * set. Results must agree with plain arithmetic in doubles and with the portable set, and must
+ * keep their bits whatever the batch and the threads. Prints the sets that it checked.
+ */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tasks.h"
+
+#define EXPECT(condition)                                                                      \
+    if (!(condition)) {                                                                        \
+        fprintf(stderr, "%s, seed %d, line %d: %s\n", set->name, seed, __LINE__, #condition);  \
+        exit(1);                                                                               \
+    }
+#define PADDED(size) (DIVIDE_UP(size, BLOCK) * BLOCK)
+
+extern const struct instruction_set portable, avx_vnni, avx512_vnni;
+
+static struct pool *alone, *several;
+static void *allocations[64];
+static int allocation_count;
+static uint32_t state;
+
+static void *allocate(size_t count, size_t size) {
+    return allocations[allocation_count++] = calloc(count, size);
+}
+
+static void release(void) {
+    while (allocation_count) free(allocations[--allocation_count]);
+}
+
+static int between(int low, int high) {
+    state = state * 1664525 + 1013904223;
+    return low + (state >> 8) % (high - low + 1);
+}
+
+static float *noise(int rows, int size, int width) {
+    float *values = allocate(rows * width, sizeof(float));
+    for (int i = 0; i < rows * size; i++)
+        values[i / size * width + i % size] = between(-1000, 1000) / 1000.0f;
+    return values;
+}
+
+static double length(const float *values, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += (double)values[i] * values[i];
+    return sqrt(sum);
+}
+
+static double distance(const float *a, const float *b, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += ((double)a[i] - b[i]) * (a[i] - b[i]);
+    return sqrt(sum);
+}
+
+static void run(const struct instruction_set *set, struct pool *pool, int kind,
+                const void *arguments, int start, int count, const int32_t *pages) {
+    int32_t *tokens = calloc(count, sizeof *tokens);
+    struct span span = {.start = start, .count = count};
+    struct batch batch = {.spans = &span, .span_count = 1, .tokens = tokens, .pages = pages};
+    if (!run_program(set, pool, &(struct operation){arguments, kind, false}, 1, &batch)) exit(2);
+    free(tokens);
+}
+
+/* Blocks that come out of the rotation as a few equal peaks. Multiplied by themselves, they take
+ * the 16-bit sums to their limits. */
+static void make_extreme(float *row, int width) {
+    for (float *block = row; block < row + width; block += BLOCK) {
+        memset(block, 0, BLOCK * sizeof(float));
+        int first = between(0, BLOCK - 1), peaks = between(1, 5), sign = between(0, 1) * 2 - 1;
+        int stride = between(0, 1) ? 8 : 1;
+        for (int peak = 0; peak < peaks; peak++)
+            for (int i = 0; i < BLOCK; i++)
+                block[i] += __builtin_parity(i & (first + peak * stride)) ? -sign : sign;
+    }
+}
+
+static double activated(double x, enum activation activation) {
+    switch (activation) {
+    case SILU: return x / (1 + exp(-x));
+    case GELU: return x / 2 * (1 + erf(x / sqrt(2)));
+    case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case RELU: return fmax(x, 0);
+    case TANH: return tanh(x);
+    default: return x;
+    }
+}
+
+static void check_multiply(const struct instruction_set *set, int seed) {
+    int size = between(1, 130), width = PADDED(size), outputs = between(1, 70);
+    int rows = seed % 5 ? seed % 11 + 1 : between(60, 140), bits = seed % 3 ? 8 : 4;
+    int gated = seed % 4 == 3, matrix_rows = PADDED(outputs) << gated;
+    float *input = noise(rows, size, width), *weights = noise(matrix_rows, size, width);
+    if (seed % 2) {
+        size = width;
+        for (int row = 0; row < rows; row++) make_extreme(input + row * width, width);
+        for (int i = 0; i < matrix_rows * width; i++)
+            weights[i] = input[i % (rows * width)] * (i / width % 3 ? 1 : -1);
+    }
+    struct matrix matrix = {
+        allocate(matrix_rows * width * bits / 8, 1), allocate(matrix_rows * width / BLOCK, 1),
+        allocate(matrix_rows, sizeof(float)), matrix_rows, width / BLOCK, bits,
+    };
+    EXPECT(pack_matrix(set, several, weights, &matrix));
+    struct block *blocks = allocate(rows * width / BLOCK, sizeof *blocks);
+    struct normalize quantize = {.input = input, .output = {NULL, blocks, width, bits}, .size = size};
+
+    float *results[4];
+    for (int i = 0; i < 4; i++) results[i] = allocate(rows * outputs, sizeof(float));
+    struct multiply multiply = {blocks, matrix, .output = {results[0], .width = outputs}};
+    run(set, several, NORMALIZE, &quantize, 0, rows, NULL);
+    run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
+    for (int row = 0; row < rows; row++) {
+        struct multiply one = multiply;
+        one.input += row * matrix.blocks;
+        one.output.floats = results[1] + row * outputs;
+        run(set, alone, MULTIPLY, &one, 0, 1, NULL);
+    }
+    EXPECT(!memcmp(results[0], results[1], rows * outputs * sizeof(float)));
+
+    for (int i = 0; i < rows * outputs; i++) {
+        const float *x = input + i / outputs * width, *w = weights + i % outputs * width;
+        double exact = 0;
+        for (int k = 0; k < width; k++) exact += (double)x[k] * w[k];
+        double bound = length(x, width) * length(w, width) * (bits == 8 ? 0.025 : 0.2);
+        EXPECT(fabs(results[0][i] - exact) <= bound);
+    }
+
+    /* Offsets are each set's own, but values and scales mean the same to all. */
+    struct block *copies = allocate(rows * matrix.blocks, sizeof *copies);
+    for (int i = 0; i < rows * matrix.blocks; i++) {
+        copies[i] = blocks[i];
+        copies[i].offset = 0;
+        for (int k = 0; k < BLOCK; k++) copies[i].offset -= blocks[i].values[k] * (1 << (bits - 1));
+    }
+    struct multiply reference = {copies, matrix, .output = {results[2], .width = outputs}};
+    run(&portable, alone, MULTIPLY, &reference, 0, rows, NULL);
+    EXPECT(distance(results[0], results[2], rows * outputs) <= 1e-5 * length(results[2], rows * outputs));
+
+    float *linear = allocate(rows * matrix_rows, sizeof(float));
+    multiply.bias = noise(1, matrix_rows, matrix_rows);
+    multiply.output = (struct output){linear, .width = matrix_rows};
+    run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
+    multiply.output = (struct output){results[3], .width = outputs};
+    multiply.activation = between(IDENTITY, TANH);
+    multiply.gated = gated;
+    run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
+    for (int i = 0; i < rows * outputs; i++) {
+        int column = i % outputs;
+        const float *x = linear + i / outputs * matrix_rows + column + column / BLOCK * BLOCK * gated;
+        double factor = gated ? x[BLOCK] : 1, exact = activated(x[0], multiply.activation) * factor;
+        EXPECT(fabs(results[3][i] - exact) <= 1e-5 * (fabs(exact) + fabs(factor)));
+    }
+
+    weights[between(0, matrix_rows * width - 1)] = seed % 2 ? NAN : INFINITY;
+    EXPECT(!pack_matrix(set, several, weights, &matrix));
+}
+
+static void check_rows(const struct instruction_set *set, int seed) {
+    int size = between(2, 100), width = PADDED(size), rows = between(1, 9);
+    uint16_t *table = allocate(rows * width, sizeof *table);
+    float *exact = allocate(rows * width, sizeof(float)), *input = allocate(rows * width, sizeof(float));
+    int format = seed % 2 ? FLOAT16 : BFLOAT16, fraction_bits = seed % 2 ? 10 : 7;
+    for (int i = 0; i < rows * width; i++) {
+        if (i % width >= size) continue;
+        int sign = between(0, 1), power = between(-3, 3), fraction = between(0, 127);
+        table[i] = sign << 15 | (power + (seed % 2 ? 15 : 127)) << fraction_bits | fraction;
+        exact[i] = ldexp((1 - 2 * sign) * (1 + ldexp(fraction, -fraction_bits)), power);
+    }
+    run(set, several, GATHER, &(struct gather){table, input, width, format, POSITION, false}, 0, rows, NULL);
+    EXPECT(!memcmp(input, exact, rows * width * sizeof(float)));
+
+    float *weight = noise(1, size, width), *bias = seed % 3 ? noise(1, size, width) : NULL;
+    float *output = allocate(rows * size, sizeof(float));
+    struct normalize normalize = {
+        input, weight, bias, {output, .width = size}, bias ? LAYER_NORM : RMS_NORM, size, 0.01f,
+    };
+    run(set, several, NORMALIZE, &normalize, 0, rows, NULL);
+    for (int row = 0; row < rows; row++) {
+        const float *x = input + row * width;
+        double mean = 0, variance = 0.01;
+        for (int i = 0; bias && i < size; i++) mean += (double)x[i] / size;
+        for (int i = 0; i < size; i++) variance += (x[i] - mean) * (x[i] - mean) / size;
+        for (int i = 0; i < size; i++) {
+            double expected = (x[i] - mean) / sqrt(variance) * weight[i] + (bias ? bias[i] : 0);
+            EXPECT(fabs(output[row * size + i] - expected) < 1e-4);
+        }
+    }
+}
+
+static void position_plainly(float *x, int size, const float *norm, const float *frequencies, int position) {
+    double scale = 1 / sqrt(pow(length(x, size), 2) / size + 0.01);
+    for (int i = 0; norm && i < size; i++) x[i] *= scale * norm[i];
+    for (int i = 0; i < size / 2; i++) {
+        double angle = position * frequencies[i], a = x[i], b = x[size / 2 + i];
+        x[i] = a * cos(angle) - b * sin(angle);
+        x[size / 2 + i] = b * cos(angle) + a * sin(angle);
+    }
+}
+
+static void check_attention(const struct instruction_set *set, int seed) {
+    bool is_long = seed % 8 == 0, causal = seed % 5 != 1;
+    int size = seed == 1 ? MAX_HEAD_SIZE : 2 * between(1, is_long ? 9 : 35);
+    int heads = between(1, 2), group = between(1, is_long ? 2 : 7), queries = heads * group;
+    int rows = is_long ? between(257, 300) : between(1, 40), pages = DIVIDE_UP(rows, PAGE);
+    int width = (queries + 2 * heads) * size, bits = seed % 3 ? 16 : 8;
+    int window = causal && between(0, 1) ? between(1, 40) : 0;
+    int page_bytes = DIVIDE_UP(size, PAGE) * PAGE * PAGE * bits / 8 + (bits == 8 ? 4 * PAGE : 0);
+    float *source = noise(rows, width, width), *frequencies = noise(1, size / 2, size / 2);
+    float *norm = seed % 2 ? noise(1, size, size) : NULL, *outputs[2];
+
+    for (int way = 0; way < 2; way++) {
+        int32_t *ids = allocate(pages, sizeof *ids);
+        for (int i = 0; i < pages; i++) ids[i] = way ? pages - 1 - i : i;
+        struct cache cache = {
+            allocate(heads * pages, page_bytes), allocate(heads * pages, page_bytes),
+            pages, page_bytes, heads, size, bits,
+        };
+        /* What an earlier sequence left must not show, even if it is not a number. */
+        memset(cache.keys, way * 255, heads * pages * page_bytes);
+        memset(cache.values, way * 255, heads * pages * page_bytes);
+        float *projections = allocate(rows * width, sizeof(float));
+        float *angles = allocate(rows * size, sizeof(float));
+        memcpy(projections, source, rows * width * sizeof(float));
+        outputs[way] = allocate(rows * queries * size, sizeof(float));
+        struct pool *pool = way ? alone : several;
+        for (int start = 0, count; start < rows; start += count) {
+            int chunk = way && causal ? between(1, 19) : rows;
+            count = MIN(chunk, rows - start);
+            float *part = projections + start * width, *output = outputs[way] + start * queries * size;
+            struct remember remember = {part, angles, norm, norm, cache, width, queries, 0.01f};
+            struct attend attend = {part, output, cache, width, queries * size, queries, causal, window};
+            run(set, pool, ANGLES, &(struct angles){frequencies, angles, size / 2, 1}, start, count, ids);
+            run(set, pool, REMEMBER, &remember, start, count, ids);
+            run(set, pool, ATTEND, &attend, start, count, ids);
+        }
+    }
+    EXPECT(!memcmp(outputs[0], outputs[1], rows * queries * size * sizeof(float)));
+
+    for (int row = 0; row < rows; row++)
+        for (int head = 0; head < queries + heads; head++)
+            position_plainly(source + row * width + head * size, size, norm, frequencies, row);
+    for (int i = 0; i < rows * queries; i++) {
+        int row = i / queries, head = i % queries;
+        double sums[MAX_HEAD_SIZE] = {0}, total = 0;
+        for (int at = window ? MAX(row + 1 - window, 0) : 0; at < (causal ? row + 1 : rows); at++) {
+            const float *key = source + at * width + (queries + head / group) * size;
+            double score = 0;
+            for (int k = 0; k < size; k++) score += key[k] * source[row * width + head * size + k];
+            double weight = exp(score / sqrt(size));
+            for (int k = 0; k < size; k++) sums[k] += weight * key[heads * size + k];
+            total += weight;
+        }
+        for (int k = 0; k < size; k++)
+            EXPECT(fabs(outputs[0][i * size + k] - sums[k] / total) < (bits == 8 ? 1e-2 : 1e-3));
+    }
+}
+
+static void check(const struct instruction_set *set, int seeds) {
+    for (int seed = 0; seed < seeds; seed++) {
+        state = seed;
+        check_multiply(set, seed);
+        check_rows(set, seed);
+        check_attention(set, seed);
+        release();
+    }
+    puts(set->name);
+}
+
+int main(int count, char **arguments) {
+    int seeds = count > 1 ? atoi(arguments[1]) : 1;
+    alone = pool_create(1);
+    several = pool_create(3);
+#ifdef EMULATED_VNNI
+    check(&avx512_vnni, seeds);
+    check(&avx_vnni, seeds);
+#else
+    for (int i = 0; instruction_set_at(i); i++) check(instruction_set_at(i), seeds);
+#endif
+    pool_destroy(alone);
+    pool_destroy(several);
+}

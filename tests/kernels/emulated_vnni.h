@@ -1,0 +1,50 @@
+/* Put before the VNNI tiles, this makes them run on AVX2, with SIMDe for what that lacks.
+ * QEMU emulates neither kind of VNNI.
+ */
+#include <immintrin.h>
+#include <simde/x86/avx512/and.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/mul.h>
+#include <simde/x86/avx512/set1.h>
+#include <simde/x86/avx512/setzero.h>
+#include <simde/x86/avx512/srli.h>
+#include <simde/x86/avx512/storeu.h>
+
+#include "tasks.h"
+
+#undef BEGIN_TARGET
+#undef END_TARGET
+#define BEGIN_TARGET(features)
+#define END_TARGET
+
+/* SIMDe 0.7 lacks these two conversions. */
+static inline simde__m512 integers_to_floats(simde__m512i source) {
+    simde__m512_private target;
+    for (int i = 0; i < 16; i++) target.f32[i] = simde__m512i_to_private(source).i32[i];
+    return simde__m512_from_private(target);
+}
+
+static inline simde__m512i bytes_to_integers(__m128i source) {
+    simde__m512i_private target;
+    for (int i = 0; i < 16; i++) target.i32[i] = simde__m128i_to_private(source).i8[i];
+    return simde__m512i_from_private(target);
+}
+
+#define __m512 simde__m512
+#define __m512i simde__m512i
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_and_si512 simde_mm512_and_si512
+#define _mm512_cvtepi32_ps integers_to_floats
+#define _mm512_cvtepi8_epi32 bytes_to_integers
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_loadu_si512 simde_mm512_loadu_si512
+#define _mm512_mul_ps simde_mm512_mul_ps
+#define _mm512_set1_epi32 simde_mm512_set1_epi32
+#define _mm512_set1_epi8 simde_mm512_set1_epi8
+#define _mm512_set1_ps simde_mm512_set1_ps
+#define _mm512_setzero_ps simde_mm512_setzero_ps
+#define _mm512_srli_epi16 simde_mm512_srli_epi16
+#define _mm512_storeu_ps simde_mm512_storeu_ps
