@@ -1,11 +1,45 @@
 """Where models run: local worker processes, remote servers or Ray Serve."""
 
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+
 from wasmllm.backends.gate import Gate
 from wasmllm.backends.local import LocalBackend
+from wasmllm.backends.router import Destination, Router
+from wasmllm.config.compute import LocalCompute, RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.inference import Backend
 
 
-def open_backend(config: RuntimeConfig) -> Backend:
-    """The back end that the config describes. Models load on first use, unless preloaded."""
-    return Gate(LocalBackend(config, config.tables.llm_compute.memory_budget_mib), config)
+def open_backend(
+    config: RuntimeConfig, trace_headers: Callable[[], Mapping[str, str]] = dict
+) -> Backend:
+    """The back end that the config describes. Models load on first use, unless preloaded.
+
+    `trace_headers` is called on the caller's thread, for each request to a remote server.
+    """
+
+    # Imported on demand, so that a host with local models starts without an HTTP client.
+    def remote(server: RemoteServer, names: list[str]) -> Destination:
+        from wasmllm.backends.remote import RemoteBackend
+
+        return RemoteBackend(config, server, names, trace_headers)
+
+    models, compute = config.tables.models, config.tables.llm_compute
+    with ExitStack() as opened:
+        by_name = {
+            name: opened.enter_context(closing(remote(model.remote, [name])))
+            for name, model in models.items()
+            if model.remote is not None
+        }
+        default: Destination
+        if isinstance(compute, LocalCompute):
+            default = LocalBackend(config, compute.memory_budget_mib)
+        elif isinstance(compute, RemoteCompute):
+            default = remote(compute, [name for name in models if name not in by_name])
+        else:
+            from wasmllm.backends.ray import RayBackend
+
+            default = RayBackend(config, compute)
+        opened.pop_all()
+    return Gate(Router(default, by_name), config)

@@ -1,4 +1,4 @@
-"""The host's end of one request to a worker."""
+"""The host's end of one request to a worker, or to another machine."""
 
 import threading
 from collections.abc import Callable
@@ -23,6 +23,11 @@ class Call:
         self._unacknowledged = 0
         self._usage = Usage()
         self._ending: Ending | None = None
+
+    @property
+    def usage(self) -> Usage:
+        """So far."""
+        return self._usage
 
     def deliver(self, news: Progress | Ending) -> None:
         with self._changed:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from wasmllm.config.compute import RemoteServer, Replicas
 from wasmllm.config.schema import Count, Seconds, Table
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
@@ -31,7 +32,8 @@ class ModelSettings(Table):
     quantize: Quantize = "auto"
     device: str = "auto"
     kv_cache_dtype: KvCacheDtype = "auto"
-    prompt_format: Literal["raw", "chat"] = "raw"
+    prompt_format: Literal["raw", "chat"] | None = None
+    """None is raw, except on a standard OpenAI server, where Spin's guests expect chat."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     speculation: bool = True
     max_input_tokens: Count | None = None
@@ -43,6 +45,9 @@ class ModelSettings(Table):
     step_timeout_seconds: Seconds = 120.0
     idle_unload_seconds: Seconds | None = None
     preload: bool = False
+    remote: RemoteServer | None = None
+    remote_name: str | None = None
+    ray: Replicas | None = None
 
     @property
     def request_places(self) -> int:

@@ -12,3 +12,11 @@ class TenantSettings(Table):
     tokens_per_minute: Count | None = None
     max_concurrent_requests: Count | None = None
     max_contexts: Count = 256
+    api_keys: tuple[str, ...] = ()
+    """This and the keys below are for `wasmllm serve`."""
+    api_keys_env: str | None = None
+    models: tuple[str, ...] | None = None
+    admin: bool = False
+
+    def __repr__(self) -> str:
+        return f"<tenant with weight {self.weight:g} and {len(self.api_keys)} keys>"

@@ -1,0 +1,82 @@
+"""`/v1/models`, `/v1/embeddings`, and `/v1/rerank` in the shape that other servers gave it."""
+
+import base64
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from wasmllm.api.caller import Caller, Json
+from wasmllm.api.errors import ApiError, unsupported
+from wasmllm.inference import EmbedRequest, RerankRequest, Usage
+
+
+class _Embed(Struct, forbid_unknown_fields=True):
+    model: str
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    user: str | None = None
+
+
+class _Rerank(Struct, forbid_unknown_fields=True):
+    model: str
+    query: str
+    documents: tuple[str, ...]
+    top_n: Annotated[int, Meta(ge=0)] | None = None
+
+
+def models(caller: Caller) -> Json:
+    names = filter(caller.tenant.may_use, caller.backend.models())
+    return {"object": "list", "data": [_describe(name) for name in names]}
+
+
+def model(caller: Caller) -> Json:
+    name = caller.granted(caller.path.removeprefix("/v1/models/"))
+    if name not in caller.backend.models():
+        message = f"there is no model named {name[:100]!r}; /v1/models lists them"
+        raise ApiError(404, "model_not_found", message)
+    return _describe(name)
+
+
+def embeddings(caller: Caller) -> Json:
+    asked = caller.parse(_Embed)
+    items = [asked.input] if isinstance(asked.input, str) else asked.input
+    if len(texts := tuple(item for item in items if isinstance(item, str))) < len(items):
+        # Clients that send ids have taken them from one of OpenAI's tokenizers.
+        raise unsupported("input", "send text, not token ids")
+    request = EmbedRequest(
+        model=caller.granted(asked.model), tenant=caller.tenant.name, texts=texts
+    )
+    result = caller.backend.embed(request, caller.deadline)
+    if texts and asked.dimensions not in (None, width := result.vectors.shape[1]):
+        raise unsupported("dimensions", f"this model's vectors have {width}")
+    rows = (
+        [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in result.vectors]
+        if asked.encoding_format == "base64"
+        else result.vectors.tolist()
+    )
+    data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
+    return {"object": "list", "data": data, **_summary(asked.model, result.usage, result.truncated)}
+
+
+def rerank(caller: Caller) -> Json:
+    asked = caller.parse(_Rerank)
+    request = RerankRequest(
+        model=caller.granted(asked.model),
+        tenant=caller.tenant.name,
+        query=asked.query,
+        documents=asked.documents,
+    )
+    result = caller.backend.rerank(request, caller.deadline)
+    best = sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: asked.top_n or None]
+    results = [{"index": index, "relevance_score": score} for index, score in best]
+    return {"results": results, **_summary(asked.model, result.usage, result.truncated)}
+
+
+def _summary(model: str, usage: Usage, truncated: tuple[int, ...]) -> Json:
+    counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total}
+    return {"model": model, "usage": counts, "truncated": truncated}
+
+
+def _describe(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "wasmllm"}

@@ -1,0 +1,146 @@
+"""The local engine behind Ray Serve's replicas. Ray places, scales and restarts them."""
+
+import asyncio
+import functools
+import importlib.util
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import structs
+
+from wasmllm.backends.calls import Call
+from wasmllm.backends.local import preloaded
+from wasmllm.backends.ray.private_cluster import PrivateCluster
+from wasmllm.backends.ray.routing import Sessions
+from wasmllm.backends.relay import Relay, Report
+from wasmllm.config.compute import RayCompute, Replicas
+from wasmllm.config.models import ModelSettings
+from wasmllm.config.runtime import RuntimeConfig, Tables
+from wasmllm.config.tenants import TenantSettings
+from wasmllm.engine.events import Ending, Request
+from wasmllm.errors import ConfigError, ErrorKind, InferenceError
+from wasmllm.inference import ModelStatus
+from wasmllm.models.catalog import Catalog
+
+if TYPE_CHECKING:
+    from wasmllm.backends.ray.deployment import Deployment
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class RayBackend:
+    """Joins the cluster, and deploys a model, when that is first needed."""
+
+    def __init__(self, config: RuntimeConfig, compute: RayCompute) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError('`type = "ray"` needs Ray; install wasmllm with the extra `[ray]`')
+        self._config = config
+        self._compute = compute
+        self._catalog = Catalog(config)
+        self._private = PrivateCluster()
+        self._lock = threading.Lock()
+        self._deploying = threading.Lock()
+        self._deployments: dict[str, Future[Deployment]] = {}
+        self._leave: Callable[[], None] | None = None
+        self._sessions = Sessions()
+        self._relay = Relay()
+        for name in preloaded(config):
+            try:
+                self._deployment(name)
+            except InferenceError as error:
+                log.warning("cannot preload `%s`: %s", name, error)
+
+    def submit(self, request: Request) -> Call:
+        work = functools.partial(self._run, self._deployment(request.model), request)
+        return self._relay.start(request, self._config.model(request.model).request_places, work)
+
+    def models(self) -> list[str]:
+        return self._catalog.names()
+
+    def status(self) -> list[ModelStatus]:
+        with self._lock:
+            deployments = dict(self._deployments)
+        return [self._status(name, deployment) for name, deployment in deployments.items()]
+
+    def close(self) -> None:
+        """Deployments on a shared cluster stay, for the other hosts."""
+        self._relay.close()
+        with self._deploying:
+            if self._leave is not None:
+                self._leave()
+                self._leave = None
+            self._private.stop()
+
+    async def _run(self, pending: "Future[Deployment]", request: Request, report: Report) -> Ending:
+        deployment = await asyncio.wrap_future(pending)
+        with self._sessions.of(request, self._replicas(request.model)) as session:
+            return await deployment.run(request, session, report)
+
+    def _status(self, name: str, pending: "Future[Deployment]") -> ModelStatus:
+        if not pending.done() or pending.exception():
+            return ModelStatus((name,), "failed" if pending.done() else "loading", "Ray Serve")
+        return pending.result().status(self._relay.running(name))
+
+    def _deployment(self, name: str) -> "Future[Deployment]":
+        """One that failed is tried again by the next call."""
+        with self._lock:
+            known = self._deployments.get(name)
+            if known is None or (known.done() and known.exception()):
+                deploy = functools.partial(self._deploy, name, self._replica_config(name))
+                known = self._deployments[name] = _in_background(deploy)
+            return known
+
+    def _deploy(self, name: str, config: RuntimeConfig) -> "Deployment":
+        with self._deploying:
+            try:
+                # Before the import: Ray reads its environment as it loads.
+                address = self._compute.address or os.environ.get("RAY_ADDRESS")
+                address = address or self._private.start()
+                from wasmllm.backends.ray import deployment
+
+                if self._leave is None:
+                    self._leave = deployment.join(address)
+                return deployment.Deployment(name, config, self._replicas(name))
+            except Exception as error:
+                log.warning("cannot deploy `%s` on Ray: %s", name, error)
+                raise InferenceError(
+                    ErrorKind.RUNTIME, f"cannot deploy `{name}` on Ray; see the host's log"
+                ) from None
+
+    def _replicas(self, name: str) -> Replicas:
+        return self._config.model(name).ray or self._compute
+
+    def _replica_config(self, name: str) -> RuntimeConfig:
+        """One model and the tenants' weights. No key or token goes to the cluster."""
+        source, settings = self._catalog.locate(name), self._config.model(name)
+        model: ModelSettings = structs.replace(
+            settings,
+            path=source.path and str(source.path),
+            threads=settings.threads or max(1, math.ceil(self._replicas(name).num_cpus)),
+            preload=False,
+        )
+        tenants = self._config.tables.tenants
+        weights = {tenant: TenantSettings(weight=tenants[tenant].weight) for tenant in tenants}
+        return RuntimeConfig(Tables(models={name: model}, tenants=weights))
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """Off the main thread, Ray leaves our signal handlers alone. No waiter can cancel it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="wasmllm-ray", daemon=True).start()
+    return future

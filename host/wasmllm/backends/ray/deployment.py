@@ -1,0 +1,117 @@
+"""One model as a Ray Serve application. The only module in a host that imports Ray."""
+
+import hashlib
+import importlib.metadata
+import logging
+from collections.abc import Callable
+from urllib.parse import quote
+
+import msgspec
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+
+from wasmllm.backends.ray.replica import Farewell, Replica
+from wasmllm.backends.relay import Report
+from wasmllm.config.compute import Replicas
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.engine.events import Ending, Request
+from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import ModelStatus
+
+log = logging.getLogger(__name__)
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_HEALTH_CHECK_SECONDS = 2.0
+_RETRY_SECONDS = 1.0
+_COUNTERS = ("cached_tokens", "preemptions", "loads", "failures")
+
+
+def join(address: str) -> Callable[[], None]:
+    """Connect, unless the program that we are a plugin in has. Returns the way to leave."""
+    if is_ours := not ray.is_initialized():
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        ray.init(address, namespace="serve", configure_logging=False, log_to_driver=False)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    try:
+        # Requests go by handle. A Serve that is already running keeps its own options.
+        serve.start(proxy_location="Disabled")
+    except Exception:
+        if is_ours:
+            ray.shutdown()
+        raise
+    return ray.shutdown if is_ours else lambda: None
+
+
+class Deployment:
+    """Hosts with the same settings share the replicas; other settings replace them."""
+
+    def __init__(self, name: str, config: RuntimeConfig, replicas: Replicas) -> None:
+        self._name = name
+        self._reports: dict[str, ModelStatus] = {}
+        places = config.model(name).request_places
+        options = {
+            "autoscaling_config": {
+                "min_replicas": replicas.min_replicas,
+                "max_replicas": replicas.max_replicas or max(1, replicas.min_replicas),
+                "target_ongoing_requests": replicas.target_ongoing_requests,
+            },
+            "ray_actor_options": {"num_cpus": replicas.num_cpus, "num_gpus": replicas.num_gpus},
+            # The engine must see the queue, to share it fairly.
+            "max_ongoing_requests": 2 * places,
+            "max_queued_requests": places,
+            "health_check_period_s": _HEALTH_CHECK_SECONDS,
+            "request_router_config": {"request_router_class": _ROUTER},
+            "logging_config": {"enable_access_log": False},
+        }
+        settings = (importlib.metadata.version("wasmllm"), config.tables, options)
+        digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()
+        application, version = f"wasmllm-{quote(name, safe='')}", f"engine-{digest[:12]}"
+        running = serve.status().applications.get(application)
+        if not (running and version in running.deployments and running.status != "DEPLOY_FAILED"):
+            log.info("deploying `%s` on Ray Serve as `%s`", name, application)
+            target = serve.deployment(Replica, name=version, **options).bind(config.tables)
+            serve.run_many(
+                [serve.RunTarget(target, application, route_prefix=None)],
+                wait_for_applications_running=False,
+            )
+        self._handle = serve.get_app_handle(application).options(method_name="run", stream=True)
+
+    async def run(self, request: Request, session: str, report: Report) -> Ending:
+        response = self._handle.options(session_id=session).remote(request)
+        farewell = None
+        try:
+            async for news in response:
+                if isinstance(news, Farewell):
+                    farewell = news
+                else:
+                    report(news)
+        except BackPressureError:
+            raise InferenceError(
+                ErrorKind.OVERLOADED,
+                f"every replica of `{self._name}` is full or still starting; try again",
+                _RETRY_SECONDS,
+            ) from None
+        except (RayError, RayServeException) as error:
+            log.warning("a replica of `%s` failed with %s", self._name, type(error).__name__)
+        finally:
+            if farewell is None:
+                response.cancel()
+        if farewell is None:
+            raise InferenceError(
+                ErrorKind.RUNTIME,
+                f"the replica of `{self._name}` was lost; try again, and Ray will use another",
+            )
+        for status in farewell.status:
+            self._reports[farewell.replica] = status
+        return farewell.ending
+
+    def status(self, running: int) -> ModelStatus:
+        """The counters of every replica that has answered this host, as it last told them."""
+        reports = list(self._reports.values())
+        engine = next((f": {r.description}" for r in reversed(reports) if r.description), "")
+        counters = {key: sum(getattr(report, key) for report in reports) for key in _COUNTERS}
+        return ModelStatus(
+            (self._name,), "remote", f"Ray Serve{engine}", running=running, **counters
+        )

@@ -1,0 +1,86 @@
+"""Spin's own remote protocol: whole completions, and embeddings."""
+
+import functools
+
+import msgspec
+
+from wasmllm.backends.relay import Report
+from wasmllm.backends.remote.client import Post
+from wasmllm.backends.remote.options import OptionFilter
+from wasmllm.backends.remote.replies import Reply, TokenCount, decode, matrix
+from wasmllm.config.compute import RemoteServer
+from wasmllm.config.models import ModelSettings
+from wasmllm.engine.events import Progress, Request
+from wasmllm.inference import (
+    Chunk,
+    Embeddings,
+    EmbedRequest,
+    FinishReason,
+    GenerateRequest,
+    Outcome,
+    Text,
+    Usage,
+)
+
+_LARGEST = (1 << 32) - 1
+
+
+class _Usage(msgspec.Struct, rename="camel"):
+    prompt_token_count: TokenCount
+    generated_token_count: TokenCount = 0
+
+
+class _Inferred(msgspec.Struct):
+    text: str
+    usage: _Usage
+
+
+class _Embedded(msgspec.Struct):
+    embeddings: list[list[float]]
+    usage: _Usage
+
+
+class SpinProtocol:
+    title = "Spin's protocol"
+
+    def __init__(self, server: RemoteServer) -> None:
+        self._filter = OptionFilter(server, self.title, ("top_k", "top_p", "repeat_penalty"))
+
+    def prepare(self, request: Request, settings: ModelSettings) -> Post:
+        name = settings.remote_name or request.model
+        match request:
+            case EmbedRequest(texts=texts):
+                read = functools.partial(_read_embeddings, len(texts))
+                return Post("/embed", {"model": name, "input": texts}, read)
+            case GenerateRequest() if settings.prompt_format == "chat":
+                what, remedy = '`prompt_format = "chat"`', "set that on the server instead"
+                raise self._filter.refuse(request.model, what, remedy)
+            case GenerateRequest(prompt=Text(text), options=options):
+                chosen = self._filter.select(request.model, options)
+                limit = _LARGEST if options.max_tokens is None else options.max_tokens
+                penalised = "repeat_penalty" in chosen
+                parameters = {
+                    "maxTokens": min(limit, _LARGEST),
+                    "repeatPenalty": options.repeat_penalty if penalised else 1.0,
+                    "repeatPenaltyLastNTokenCount": options.repeat_last_n,
+                    "temperature": max(0.0, options.temperature),
+                    "topK": options.top_k,
+                    "topP": options.top_p,
+                }
+                body = {"model": name, "prompt": text, "options": parameters}
+                return Post("/infer", body, functools.partial(_read_completion, limit))
+        raise self._filter.refuse(request.model, "chat, token ids, contexts or reranking")
+
+
+async def _read_completion(max_tokens: int, reply: Reply, report: Report) -> Outcome:
+    answer = decode(await reply.body(), _Inferred)
+    usage = Usage(answer.usage.prompt_token_count, answer.usage.generated_token_count)
+    report(Progress(Chunk(answer.text), usage))
+    # The protocol does not say why a text ended.
+    was_cut = usage.generated_tokens >= max_tokens
+    return Outcome(FinishReason.LENGTH if was_cut else FinishReason.STOP, usage)
+
+
+async def _read_embeddings(count: int, reply: Reply, _: Report) -> Embeddings:
+    answer = decode(await reply.body(), _Embedded)
+    return Embeddings(matrix(answer.embeddings, count), Usage(answer.usage.prompt_token_count))

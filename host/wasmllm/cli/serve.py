@@ -1,0 +1,42 @@
+"""`wasmllm serve`."""
+
+import ipaddress
+import logging
+from contextlib import closing
+
+import click
+
+from wasmllm.cli.admin import admin_option
+from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:8000", show_default=True)
+@click.option(
+    "--allow-anonymous", is_flag=True, help="Listen beyond loopback although there are no API keys."
+)
+@admin_option
+@config_options
+def serve(listen: str, allow_anonymous: bool, admin_listen: str | None, flags: ConfigFlags) -> None:
+    """Serve the models themselves, by OpenAI's API and Spin's remote protocol."""
+    from wasmllm import api, http, telemetry
+
+    config = flags.load()
+    keys = api.Keys(config)
+    with http.listen(listen) as listener:
+        is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not (keys.are_required or is_private or allow_anonymous):
+            raise ConfigError(
+                f"anyone who can reach {listen} could use the models; give a tenant `api_keys` or "
+                "`api_keys_env` in the runtime config, or pass --allow-anonymous"
+            )
+        with (
+            telemetry.open_service(config, admin_listen) as service,
+            closing(api.ModelServer(service, keys, config.tables.limits)) as server,
+        ):
+            log.info("Models: %s", ", ".join(service.backend.models()) or "none listed")
+            log.info("Serving %s", http.url_of(listener))
+            http.serve({listener: server, **service.admin_site}, config.tables.limits)
