@@ -246,3 +246,22 @@ def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load):
     body = "(loop (br_if 0 (i32.lt_u (call $new (i32.const 1)) (i32.const 2000000)))) (i32.const 0)"
     with pytest.raises(Trap, match="handle limit"):
         run(load(wat.command(body, own, ["new"], core)))
+
+
+def test_a_spare_instance_is_used_once(load):
+    used_before = "(i32.load (i32.const 0)) (i32.store (i32.const 0) (i32.const 1))"
+    program = load(wat.command(used_before))
+    program.prepare_spares(Limits())
+    assert [run(program) for _ in range(4)] == [Ok()] * 4
+
+
+def test_preparing_spares_shows_a_component_that_cannot_start_but_not_one_that_needs_its_host(load):
+    large = "(core module $large (memory 100)) (core instance (instantiate $large))"
+    with pytest.raises(ComponentError, match=r"cannot start .*instance_memory_mib` is 1"):
+        load(wat.command("(i32.const 0)", large)).prepare_spares(Limits(instance_memory_mib=1))
+
+    starts = '(func $start (drop (call $make))) (start $start) (func (export "run")'
+    program = load(things_guest("(i32.const 0)").replace('(func (export "run")', starts))
+    program.prepare_spares(Limits())
+    host = Things()
+    assert (run(program, host), len(host.made)) == (Ok(), 1)

@@ -12,6 +12,7 @@ class Limits(Table):
     response_body_mib: Count = 1024
     headers_kib: Count = 64
     log_kib: Count = 256
+    database_mib: Count = 4096
     max_outbound_requests: Count = 32
     max_concurrent_requests: Count = 256
     shutdown_timeout_seconds: Seconds = 25.0

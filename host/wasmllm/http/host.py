@@ -62,7 +62,7 @@ class Host:
             sandbox = stack.enter_context(Sandbox())
             targets = (mount.route.target for mount in self._router.mounts)
             handlers = dict.fromkeys(target for target in targets if isinstance(target, Handler))
-            self._loaded = {handler: _load(sandbox, handler) for handler in handlers}
+            self._loaded = {handler: _load(sandbox, handler, limits) for handler in handlers}
             self._threads = stack.enter_context(
                 ThreadPoolExecutor(limits.max_concurrent_requests, "wasmllm-guest")
             )
@@ -142,6 +142,7 @@ class Host:
             handler.provide(guest)
             with loaded.program.instantiate(guest) as instance:
                 yield instance
+        loaded.program.prepare_spares(self._limits)
 
     def _network(self, app: App, handler: Handler, scope: Scope) -> Network:
         origin = None
@@ -162,9 +163,10 @@ class Host:
             return self._transports[app]
 
 
-def _load(sandbox: Sandbox, handler: Handler) -> _Loaded:
+def _load(sandbox: Sandbox, handler: Handler, limits: Limits) -> _Loaded:
     program = sandbox.load(handler.source, [*wasi.INTERFACES, *handler.interfaces])
     program.require(*HANDLE)
+    program.prepare_spares(limits)
     return _Loaded(program, filesystem.mount(handler.files))
 
 

@@ -1,6 +1,7 @@
 """Listening, and stopping gracefully."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -78,6 +79,7 @@ def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
         server_header=False,
     )
     _allow_open_files()
+    gc.freeze()  # Or full collections would walk all the loaded modules, and stall every request.
     server = _Server(config, limits.shutdown_timeout_seconds)
     server.run(list(sites))
     if server.interrupted:

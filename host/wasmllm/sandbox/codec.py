@@ -23,6 +23,9 @@ Reader = Callable[[Context, int], Any]
 Writer = Callable[[Context, Any, int], None]
 
 _ENTRY_SIZE = NAME_SIZE + VALUE_SIZE
+_BYTE = bytes([KINDS["u8"]]).ljust(VALUE_SIZE, b"\0")
+_FEW_BYTES = 1024
+"""Up to this many, as in a header's value, numpy costs more than it saves."""
 _SCALARS = {
     "bool": "?",
     "s8": "b",
@@ -203,6 +206,8 @@ def _list_reader(element: Type) -> Reader:
         size, start = _read_vector(address)
         if size and MEMORY[start] != KINDS[element]:
             raise WrongType
+        if element == "u8" and size <= _FEW_BYTES:
+            return MEMORY[start + PAYLOAD : start + size * VALUE_SIZE : VALUE_SIZE].tobytes()
         numbers = _numbers(address, element)["value"]
         return numbers.tobytes() if element == "u8" else numbers.tolist()
 
@@ -323,7 +328,17 @@ def _list_writer(element: Type) -> Writer:
         target["value"] = numbers
         target["kind"] = tag
 
-    return write_in_bulk
+    def write_bytes(context: Context, values: Any, address: int) -> None:
+        if not isinstance(values, bytes) or len(values) > _FEW_BYTES:
+            return write_in_bulk(context, values, address)
+        image = bytearray(_BYTE * len(values))
+        image[PAYLOAD::VALUE_SIZE] = values
+        abi.new_list(address + PAYLOAD, len(values))
+        MEMORY[address] = KINDS["list"]
+        start = _read_vector(address)[1]
+        MEMORY[start : start + len(image)] = image
+
+    return write_bytes if element == "u8" else write_in_bulk
 
 
 def _as_array(values: Any, dtype: np.dtype[Any]) -> Any:

@@ -2,16 +2,18 @@
 
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import wasmtime
-from wasmtime import ExitTrap, Store, WasiConfig, WasmtimeError
+from wasmtime import Engine, ExitTrap, Store, WasiConfig, WasmtimeError
 from wasmtime.component import ExportIndex, Linker
+from wasmtime.component import Instance as StockInstance
 
+from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import abi, codec, wit
 from wasmllm.sandbox.compiler import Compiled, compile_component, new_engine
@@ -27,6 +29,9 @@ MAX_CORE_INSTANCES = 2000
 MAX_TABLES = 64
 MAX_TABLE_ELEMENTS = 200_000
 
+_SPARES = 2
+"""One for the next guest, and one for a guest that comes while the first is being replaced."""
+_SPARE_SECONDS = 1.0
 _SYSTEM_WASI = re.compile(r"wasi:(cli|clocks|filesystem|io|random|sockets)/[a-z-]+@0\.2")
 
 
@@ -91,7 +96,7 @@ class Program:
 
     def __init__(
         self,
-        engine: wasmtime.Engine,
+        engine: Engine,
         path: Path,
         compiled: Compiled,
         interfaces: Iterable[Interface],
@@ -102,6 +107,8 @@ class Program:
         self._linker = Linker(engine)
         self._system_wasi = system_wasi
         self._exports: dict[tuple[str, str], _Export] = {}
+        self._spares: dict[Limits, list[tuple[Store, StockInstance]]] = defaultdict(list)
+        self._may_prepare = not system_wasi
         interfaces = list(interfaces)
 
         def provided(name: str) -> bool:
@@ -142,27 +149,47 @@ class Program:
         write = codec.sequence_writer(signature.parameters)
         self._exports[interface, function] = _Export(index, signature, write)
 
+    def prepare_spares(self, limits: Limits) -> None:
+        """Make instances now, so that later guests with these limits need not wait for theirs."""
+        while self._may_prepare and len(self._spares[limits]) < _SPARES:
+            store, nobody = Store(self._linker.engine), Guest("", limits, _SPARE_SECONDS)
+            with attach(store, nobody):
+                try:
+                    self._spares[limits].append((store, self._start(store, nobody, None)))
+                except ComponentError as error:
+                    if nobody.failure is None:
+                        raise ComponentError(f"cannot start {self.path}: {error}") from None
+                    # It calls the host, or computes at length, as it starts. That needs its guest.
+                    self._may_prepare = False
+
     @contextmanager
     def instantiate(self, guest: Guest, process: Process | None = None) -> Iterator["Instance"]:
         """A fresh instance. Leaving the block frees it and closes `guest`, whatever it did."""
-        with Store(self._linker.engine) as store, attach(store, guest) as context:
-            # Wasmtime limits each memory by itself, so a component's memories share the allowance.
-            memories = max(1, self._compiled.memories)
-            store.set_limits(
-                memory_size=(guest.limits.instance_memory_mib << 20) // memories,
-                memories=memories,
-                instances=MAX_CORE_INSTANCES,
-                tables=MAX_TABLES,
-                table_elements=MAX_TABLE_ELEMENTS,
-            )
-            abi.check_guest_each_epoch(store)
-            if self._system_wasi:
-                store.set_wasi(_wasi_config(process or Process([self.path.name], {})))
-            try:
-                instance = self._linker.instantiate(store, self._compiled.component)
-            except WasmtimeError as error:
-                raise _explain(error, guest) from None
+        try:
+            store, spare = self._spares[guest.limits].pop()
+        except IndexError:
+            store, spare = Store(self._linker.engine), None
+        with store, attach(store, guest) as context:
+            instance = spare or self._start(store, guest, process)
             yield Instance(store, instance, context, self._export)
+
+    def _start(self, store: Store, guest: Guest, process: Process | None) -> StockInstance:
+        # Wasmtime limits each memory by itself, so a component's memories share the allowance.
+        memories = max(1, self._compiled.memories)
+        store.set_limits(
+            memory_size=(guest.limits.instance_memory_mib << 20) // memories,
+            memories=memories,
+            instances=MAX_CORE_INSTANCES,
+            tables=MAX_TABLES,
+            table_elements=MAX_TABLE_ELEMENTS,
+        )
+        abi.check_guest_each_epoch(store)
+        if self._system_wasi:
+            store.set_wasi(_wasi_config(process or Process([self.path.name], {})))
+        try:
+            return self._linker.instantiate(store, self._compiled.component)
+        except WasmtimeError as error:
+            raise _explain(error, guest) from None
 
     def _export(self, interface: str, function: str) -> _Export:
         if (interface, function) not in self._exports:
@@ -173,7 +200,7 @@ class Program:
 @dataclass(frozen=True)
 class Instance:
     _store: Store
-    _instance: wasmtime.component.Instance
+    _instance: StockInstance
     _context: abi.Context
     _export: Callable[[str, str], _Export]
 
