@@ -29,6 +29,10 @@ class Deadline:
     def expire(self) -> None:
         self._expires = 0.0
 
+    @property
+    def was_cut_short(self) -> bool:
+        return not self._expires
+
     def slices(self) -> Iterator[float]:
         """Yield short time-outs to wait for, at least one, then raise `timed-out`."""
         yield min(self.remaining(), POLL_SECONDS)

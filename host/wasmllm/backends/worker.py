@@ -161,13 +161,13 @@ class Worker:
             if not self.alive:
                 return None
             log.debug("loading `%s`", self._name)
-            # In a session of its own, Ctrl-C misses it. It ends when our end of the socket closes.
+            # In a group of its own, Ctrl-C misses it. It ends when our end of the socket closes.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "wasmllm.backends.worker_main", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                process_group=0,
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
             return Connection(ours.detach())
