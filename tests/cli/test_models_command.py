@@ -62,6 +62,7 @@ def test_the_listing_shows_each_resolved_choice_and_each_fault(models, tmp_path)
         models.other = {{ path = "{tiny_model("gpt2")}" }}
         models.search = {{ path = "{tiny_model("bert")}" }}
         models.half = {{ path = "half" }}
+        models.far.remote = {{ url = "http://127.0.0.1:1/v", auth_token = "hush" }}
         models.later = {{ hub = "{REPOSITORY}" }}
         """
     )
@@ -72,11 +73,14 @@ def test_the_listing_shows_each_resolved_choice_and_each_fault(models, tmp_path)
     assert listed["search"]["kind"] == "embedder"
     assert "model.safetensors is damaged" in listed["half"]["problem"]
     assert listed["later"]["state"] == "not-downloaded"
+    assert listed["far"]["state"] == "remote"
+    assert "hush" not in str(listed)
+    assert "gpt2" in listed["other"]["why_not_native"]
 
     models("pull", "later")
     flagged = json.loads(models("list", "--json", "--dtype", "bfloat16").stdout)
     assert {entry["runs_as"] for entry in flagged} == {"transformers bfloat16 on cpu", None}
-    assert [entry["name"] for entry in flagged if entry["state"] != "ready"] == ["half"]
+    assert [entry["name"] for entry in flagged if entry["state"] != "ready"] == ["far", "half"]
 
 
 def test_verify_fails_once_a_packed_matrix_is_transposed(models, tmp_path, monkeypatch):

@@ -16,6 +16,10 @@ from tests.support.tiny_models import (
     ENCODER_DECODERS,
     LLAMA_FAMILY,
     OTHER_GENERATORS,
+    Recipe,
+    build_model,
+    copy_model,
+    edit_json,
     tiny_model,
 )
 from wasmllm.inference import Text
@@ -136,3 +140,32 @@ def test_forks_share_pages_and_stale_kv_is_ignored():
         transformers_logits(tiny_model(), prompt + second)[-2:],
     ]
     assert relative_error(logits, np.concatenate(expected)) < FLOAT32_ERROR
+
+
+SHAPE = LLAMA_FAMILY["llama-head-dim"].config
+UNUSUAL = {
+    "Gemma3ForCausalLM": {**SHAPE, "sliding_window": 16},
+    "BloomForCausalLM": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "OpenAIGPTLMHeadModel": {"n_embd": 64, "n_layer": 2, "n_head": 4},
+    "RwkvForCausalLM": {"hidden_size": 64, "num_hidden_layers": 2},
+    "Mamba2ForCausalLM": {"hidden_size": 64, "num_hidden_layers": 2, "chunk_size": 16}
+    | {"num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 16},
+    "Llama4ForCausalLM": {**SHAPE, "num_local_experts": 2, "intermediate_size_mlp": 64}
+    | {"attention_chunk_size": 16, "no_rope_layers": [1, 0], "floor_scale": 8},
+}
+
+
+@pytest.mark.parametrize("architecture", UNUSUAL)
+def test_architectures_with_unusual_caches_or_none(tmp_path, architecture):
+    path = build_model(Recipe(architecture, UNUSUAL[architecture]), tmp_path / "model")
+    assert worst_error(load(path), SEQUENCES[1:]) < FLOAT32_ERROR
+
+
+def test_longrope_is_held_to_the_length_at_which_its_kv_stays_valid(tmp_path):
+    path = copy_model("llama", tmp_path / "model")
+    factors = {"short_factor": [1.5] * 16, "long_factor": [4.0] * 16, "rope_theta": 500.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 90, **factors}
+    edit_json(path / "config.json", rope_parameters=rope)
+    model = load(path, dtype="float32")
+    assert model.context_length == 90
+    assert worst_error(model) < FLOAT32_ERROR

@@ -104,6 +104,7 @@ def test_files_saved_on_windows_in_a_folder_with_accents(tmp_path, dtype, encodi
         (config(model_type="novel"), "'novel', which transformers .* does not know"),
         (config(model_type="vit"), "no generator of text"),
         (config(num_attention_heads="four"), "num_attention_heads"),
+        (config(hidden_act="SILU"), "check `hidden_act`"),
         (config(eos_token_id="</s>"), "eos_token_id"),
         (config(quantization_config={"quant_method": "gptq"}), "already quantised"),
     ],

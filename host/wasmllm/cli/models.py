@@ -40,8 +40,8 @@ def list_models(flags: ConfigFlags, as_json: bool) -> None:
     else:
         _print_table([("NAME", "KIND", "SIZE", "RUNS AS", "SOURCE"), *map(_row, entries)])
         for entry in entries:
-            if entry.problem:
-                click.echo(f"{entry.name}: {entry.problem}", err=True)
+            if note := entry.problem or entry.why_not_native:
+                click.echo(f"{entry.name}: {note}", err=True)
 
 
 @models.command()
@@ -54,30 +54,10 @@ def pull(flags: ConfigFlags, repository: str, name: str | None) -> None:
     Run it again to resume, update or repair. For a model with `hub` in the runtime config, its
     name will do.
     """
-    from rich import console, progress
-
-    from wasmllm.models import hub
+    from wasmllm.cli.progress import pull_with_progress
 
     repository, name, target = inventory.destination(flags.load(), repository, name)
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-    )
-    task = bar.add_task(repository)
-
-    def show(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()
-
-    try:
-        hub.pull(repository, target, show)
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    pull_with_progress(repository, target)
     click.echo(f"{name} is ready in {target}")
 
 

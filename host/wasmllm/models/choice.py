@@ -30,7 +30,9 @@ class TorchChoice:
     device: str
     kv_cache_dtype: Literal["float16"] | None = None
     """None keeps KV in `dtype`."""
-    warning: str | None = None
+    why_not_native: str | None = None
+    """Only where the settings alone would have allowed the native runner."""
+    lacks_kernels: bool = False
 
     def __str__(self) -> str:
         cache = f", {self.kv_cache_dtype} KV" if self.kv_cache_dtype else ""
@@ -51,7 +53,8 @@ def choose(directory: ModelDirectory, precision: Precision) -> Choice:
     kv_cache_dtype = precision.kv_cache_dtype if generates else "auto"
     demand = _native_demand(precision, kv_cache_dtype)
     device = _device(precision.device, on_cpu=demand is not None)
-    obstacle = _obstacle(precision, device) or native.uncovered(directory)
+    setting = _obstacle(precision, device)
+    obstacle = setting or native.uncovered(directory)
     if obstacle and demand:
         raise ModelError(
             f"{demand} needs the native runner, but {obstacle}; remove one of these settings "
@@ -59,10 +62,10 @@ def choose(directory: ModelDirectory, precision: Precision) -> Choice:
         )
     half_kv: Literal["float16"] | None = "float16" if kv_cache_dtype == "float16" else None
     if obstacle:
-        return TorchChoice(_dtype(directory, precision, device), device, half_kv)
+        dtype = _dtype(directory, precision, device)
+        return TorchChoice(dtype, device, half_kv, None if setting else obstacle)
     if reason := native.unavailable():
-        warning = f"running in float32 through torch, which is several times slower: {reason}"
-        return TorchChoice("float32", device, half_kv, warning)
+        return TorchChoice("float32", device, half_kv, reason, lacks_kernels=True)
     return NativeChoice(
         "int4" if precision.quantize == "int4" else "int8",
         ("int8" if kv_cache_dtype == "int8" else "float16") if generates else None,

@@ -86,7 +86,12 @@ class ModelDirectory:
     def context_length(self) -> int | None:
         """The most positions that the config allows, if it says."""
         config = self.text_config
-        for key in _CONTEXT_KEYS:
+        keys: tuple[str, ...] = _CONTEXT_KEYS
+        rope = config.get("rope_parameters") or config.get("rope_scaling")
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
+            # Past this length the frequencies change, and all the KV so far would be wrong.
+            config, keys = rope | config, ("original_max_position_embeddings", *keys)
+        for key in keys:
             if (value := config.get(key)) is not None and value != -1:
                 return whole_number(value, self.path / "config.json", key)
         return None

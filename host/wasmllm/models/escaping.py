@@ -5,6 +5,7 @@ Stretches that hold a mark are then tokenised again without it, as plain text. O
 get no mark, and so exactly the ids that transformers gives them.
 """
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -26,28 +27,28 @@ class Escaper:
         self._controls = tokenizer.control_tokens | {
             id: text for id, text in ends.items() if id in added
         }
-        self._texts = frozenset(self._controls.values())
-        self._lengths = sorted({len(text) for text in self._texts})
-        self._prefixes = {text[:end] for text in self._texts for end in range(1, len(text))}
-        initials = "".join({re.escape(text[0]) for text in self._texts})
-        self._initial = re.compile(f"[{initials}]" if initials else "(?!)")
+        texts = sorted(set(self._controls.values()))
+        self._control = re.compile(f"(?={_any_of(texts)})" if texts else "(?!)")
+        self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
+        self._longest = max(map(len, texts), default=0)
 
     def escape(self, text: str, *, reasoning: bool = False) -> str:
         """With `reasoning`, a model's own <think> tags are left for its template to find."""
         text = text.replace(_ESCAPE, _ESCAPE * 2)
-        end = len(text.rstrip())
-
-        def mark(initial: re.Match[str]) -> str:
-            start = initial.start()
-            if reasoning and text.startswith(_REASONING_TAGS, start):
-                return initial[0]
-            # What follows the text could complete a token that it only begins.
-            begun = end - start < self._lengths[-1] and text[start:end] in self._prefixes
-            return initial[0] + _MARK if begun or self._is_control(text, start) else initial[0]
-
+        cuts = {
+            match.start() + 1
+            for match in self._control.finditer(text)
+            if not (reasoning and text.startswith(_REASONING_TAGS, match.start()))
+        }
+        # What follows the text could complete a token that it only begins.
+        tail = text.rstrip()
+        last = range(max(0, len(tail) - self._longest), len(tail))
+        cuts.update(start + 1 for start in last if tail[start:] in self._beginnings)
         # Some templates write names and keys as tags.
-        completes = any(self._is_control(f"{bracket}{text}>", 0) for bracket in ("<", "</"))
-        return _MARK * completes + self._initial.sub(mark, text)
+        if any(self._control.match(f"{bracket}{text}>") for bracket in ("<", "</")):
+            cuts.add(0)
+        edges = itertools.pairwise([0, *sorted(cuts), len(text)])
+        return _MARK.join(text[start:end] for start, end in edges)
 
     def escape_json(self, value: Any) -> Any:
         match value:
@@ -78,9 +79,6 @@ class Escaper:
                 forged |= control is not None and id != unknown
         return ids + self._as_text(rendered[start:], stretch, forged)
 
-    def _is_control(self, text: str, start: int) -> bool:
-        return any(text[start : start + length] in self._texts for length in self._lengths)
-
     def _as_text(self, text: str, ids: list[int], forged: bool) -> list[int]:
         if not forged and _ESCAPE not in text:
             return ids
@@ -88,3 +86,14 @@ class Escaper:
         spaced = bool(ids) and self._tokenizer.token_bytes(ids[0]).startswith(b" ")
         space = " " if spaced and not text.startswith(" ") else ""
         return self._tokenizer.encode_fragment(space + _ESCAPED.sub(r"\1", text))
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern for sorted texts as a trie, since some models have thousands of control tokens."""
+    if not texts[0]:
+        return ""
+    branches = [
+        re.escape(initial) + _any_of([text[1:] for text in group])
+        for initial, group in itertools.groupby(texts, key=lambda text: text[0])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -1,7 +1,6 @@
 """Decoding a guest's images, within limits."""
 
 import io
-import warnings
 
 from PIL import Image, ImageOps
 
@@ -26,8 +25,7 @@ def decode_image(data: bytes, longest_edge: int) -> Image.Image:
         ErrorKind.TOO_LONG, f"an image has more than {MAX_IMAGE_PIXELS} pixels; scale it down"
     )
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise too_many_pixels
         image.draft(None, (longest_edge, longest_edge))

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from wasmllm.config.compute import RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
 from wasmllm.models import native
 from wasmllm.models.catalog import Catalog, ModelSource
-from wasmllm.models.choice import choose
+from wasmllm.models.choice import TorchChoice, choose
 from wasmllm.models.directory import Kind, read_directory
 
 MAX_NAME_BYTES = 200
@@ -18,17 +19,20 @@ MAX_NAME_BYTES = 200
 class Entry:
     name: str
     source: str
-    state: Literal["ready", "not-downloaded", "broken"]
+    state: Literal["ready", "not-downloaded", "remote", "broken"]
     kind: Kind | None = None
     architecture: str | None = None
     weight_bytes: int | None = None
     runs_as: str | None = None
     """The runner, precision and device that the settings resolve to."""
+    why_not_native: str | None = None
     problem: str | None = None
 
 
 def locate(config: RuntimeConfig, name: str) -> ModelSource:
     """As the catalog does, with a hint that a guest must not get: the nearest other name."""
+    if server := _server(config, name):
+        raise ConfigError(f"{name!r} runs on {server.address}; manage it there")
     catalog = Catalog(config)
     try:
         return catalog.locate(name)
@@ -40,6 +44,8 @@ def locate(config: RuntimeConfig, name: str) -> ModelSource:
 
 def describe(config: RuntimeConfig, name: str) -> Entry:
     """From the config and the files' headers; nothing is loaded or downloaded."""
+    if server := _server(config, name):
+        return Entry(name, server.address, "remote")
     where = str(config.models_dir / name)
     try:
         source = locate(config, name)
@@ -49,7 +55,9 @@ def describe(config: RuntimeConfig, name: str) -> Entry:
         directory = read_directory(source.directory)
         choice = choose(directory, config.model(name).precision)
         size = sum(file.stat().st_size for file in directory.weight_files)
-        return Entry(name, where, "ready", directory.kind, directory.model_type, size, str(choice))
+        facts = directory.kind, directory.model_type, size, str(choice)
+        reason = choice.why_not_native if isinstance(choice, TorchChoice) else None
+        return Entry(name, where, "ready", *facts, reason)
     except ModelError as error:
         return Entry(name, where, "broken", problem=str(error))
 
@@ -112,6 +120,11 @@ def _check_not_owned(config: RuntimeConfig, name: str, target: Path) -> None:
                 )
     if not place.is_relative_to(config.models_dir.resolve()):
         raise ConfigError(f"{place} is outside the models directory; delete it yourself")
+
+
+def _server(config: RuntimeConfig, name: str) -> RemoteServer | None:
+    compute = config.tables.llm_compute
+    return config.model(name).remote or (compute if isinstance(compute, RemoteCompute) else None)
 
 
 def _is_name(name: str) -> bool:

@@ -28,8 +28,9 @@ def load_model(source: ModelSource, precision: Precision, threads: int) -> Model
     tokenizer = Tokenizer(directory)
     if isinstance(choice, NativeChoice):
         return _load_native(directory, tokenizer, choice, threads)
-    if choice.warning:
-        logger.warning("%s: %s", source, choice.warning)
+    if choice.why_not_native:
+        level = logging.WARNING if choice.lacks_kernels else logging.INFO
+        logger.log(level, "%s runs through torch, more slowly: %s", source, choice.why_not_native)
     return _load_torch(directory, tokenizer, choice, threads)
 
 

@@ -17,6 +17,7 @@ from wasmllm.models.choice import TorchChoice
 from wasmllm.models.directory import ModelDirectory
 from wasmllm.models.files import REFETCH
 
+_CODE = re.compile(r"^_|_implementation|^auto_map$|^transformers_weights$")
 _SHOWN_ERROR_LENGTH = 400
 
 
@@ -32,7 +33,7 @@ def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
         )
     try:
         config_class = transformers.CONFIG_MAPPING[directory.model_type]
-        config = config_class.from_dict(_without_code(directory.config))
+        config = config_class.from_dict(_sanitised(directory.config))
         state: dict[str, torch.Tensor] = {}
         for file in directory.weight_files:
             state |= safetensors.torch.load_file(file)
@@ -53,8 +54,10 @@ def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
             f"{directory.path} does not fit on {device}; use a smaller `dtype` or model"
         ) from None
     except Exception as error:  # A bad config fails in each architecture's own way.
+        keys = [f"`{key}` in " for key, value in directory.config.items() if (value,) == error.args]
         raise ModelError(
-            f"cannot load {directory.path} ({one_line(error)}); check its config.json, or {REFETCH}"
+            f"cannot load {directory.path} ({one_line(error)}); check {keys[0] if keys else ''}its "
+            f"config.json, or {REFETCH}"
         ) from None
 
 
@@ -88,15 +91,16 @@ def _usable_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """An `attn_implementation` or the like may name a kernel to download and run."""
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in ("auto_map", "transformers_weights")
-        and not key.startswith("_")
-        and "_implementation" not in key
-    }
+def _sanitised(value: Any) -> Any:
+    """A config without the keys that name code: `attn_implementation` may be a kernel to fetch."""
+    match value:
+        case {"__float__": str(special)}:  # How transformers writes infinity in JSON.
+            return float(special)
+        case dict():
+            return {key: _sanitised(item) for key, item in value.items() if not _CODE.search(key)}
+        case list():
+            return list(map(_sanitised, value))
+    return value
 
 
 def _architecture(directory: ModelDirectory, config: Any) -> Any:

@@ -14,6 +14,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What the argument is called depends on the architecture and the version."""
 
 _RELATIVE_POSITIONS = ("bloom", "mpt", "t5", "mt5", "umt5", "longt5")
+_POSITIONS_FROM_CACHE = ("llama4", "llama4_text")
 _ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
@@ -37,14 +38,11 @@ class Network:
         self.dtype: torch.dtype = module.dtype
         self._arguments = inspect.signature(module.forward).parameters.keys()
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
-        self.tolerates_padding = (
-            "position_ids" in self._arguments or module.config.model_type in _RELATIVE_POSITIONS
+        kind = module.config.model_type
+        self.tolerates_padding = kind in _RELATIVE_POSITIONS or (
+            "position_ids" in self._arguments and kind not in _POSITIONS_FROM_CACHE
         )
         """False if it counts positions from the left edge of the batch."""
-        rope = getattr(module.config.get_text_config(), "rope_parameters", None) or {}
-        switches = rope.get("rope_type") == "longrope"
-        self.rope_switch: int = rope["original_max_position_embeddings"] if switches else 0
-        """Where LongRoPE changes its frequencies, going by the longest sequence of a batch."""
 
     @torch.inference_mode()
     def probe(self) -> Probe:

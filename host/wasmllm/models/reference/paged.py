@@ -126,7 +126,7 @@ class PagedRunner:
             tokens, slots = tokens + len(step.tokens), slots + end_of(step)
             width, rows = max(width, end_of(step)), len(group) + 1
             if not (
-                self._compatible(first, step)
+                (self._network.tolerates_padding or end_of(first) == end_of(step))
                 and rows * len(first.tokens) <= 1.25 * tokens + FREE_PADDING_TOKENS
                 and rows * width <= 2 * slots + FREE_PADDING_SLOTS
             ):
@@ -134,12 +134,6 @@ class PagedRunner:
                 group, tokens, slots, width = [], len(step.tokens), end_of(step), end_of(step)
             group.append(index)
         yield group
-
-    def _compatible(self, first: Step, second: Step) -> bool:
-        if not self._network.tolerates_padding:
-            return end_of(first) == end_of(second)
-        switch = self._network.rope_switch
-        return (end_of(first) > switch) == (end_of(second) > switch)
 
     def _cache(self, batch: list[Step]) -> Any:
         width = max(map(end_of, batch))
