@@ -23,7 +23,7 @@ def search(query: str, documents: list[str], count: int) -> list[tuple[float, st
 
 @command
 def main() -> None:
-    query = " ".join(sys.argv[1:]) or "How do I repair a punctured wheel?"
+    query = " ".join(sys.argv[1:]) or "How do I make bread?"
     found = search(query, DOCUMENTS, 3)
     if "reranker" in llm.models():
         ranking = llm.rerank("reranker", query, [document for _, document in found])

@@ -36,9 +36,9 @@ def _succeeds(main: Callable[[], int | None]) -> bool:
         return not stop.code
     except LlmError as error:
         print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        pass  # Whoever read the output has seen enough, as `head` does.
     except BaseException as error:
         # Left to escape, it would reach the host as a bare trap.
         sys.excepthook(type(error), error, error.__traceback__)
-    finally:
-        sys.stdout.flush()
     return False

@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.scripts import scripted_guest, wait_until, write_config
+from tests.support.scripts import scripted_guest, write_config
+from tests.support.server import eventually
 from tests.support.tiny_models import copy_model, tiny_model
 
 INFER = """
@@ -72,6 +73,14 @@ def test_the_exit_code_tells_success_from_failure(script, code, said):
     assert (result.returncode, result.stderr.strip().rpartition("\n")[2]) == (code, said)
 
 
+def test_a_guest_ends_quietly_when_its_reader_has_left():
+    endless = command("while True: print('y')")
+    with subprocess.Popen(endless, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as host:
+        assert host.stdout.readline() == b"y\n"
+        host.stdout.close()
+        assert (host.stderr.read(), host.wait()) == (b"", 1)
+
+
 def test_a_model_that_was_not_granted(config):
     assert_one_message(run(INFER, "--runtime-config-file", config), "--ai-model tiny")
 
@@ -119,4 +128,4 @@ def test_no_worker_outlives_an_interrupted_or_killed_host(config, how, code):
         finally:
             host.kill()
     assert (host.returncode, errors.strip()) == (code, b"")
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

@@ -16,7 +16,7 @@ CACHE = cache_directory("test-guests")
 
 
 @functools.cache
-def built(source, world="command"):
+def built(source, world=None):
     """The component of the app `source`, a path from the repository's root.
 
     It is built again when the SDK, wit/ or a file in the app's folder has changed.

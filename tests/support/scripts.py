@@ -9,7 +9,6 @@ import json
 import pickle
 import tempfile
 import textwrap
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ from wasmtime.component import Linker
 
 import wasmllm
 from tests.support.guests import ROOT, built
+from tests.support.server import eventually
 from wasmllm.sandbox import Sandbox
 
 PATIENCE_SECONDS = 240
@@ -76,13 +76,6 @@ def write_config(directory, models, more=""):
     path = directory / "runtime-config.toml"
     path.write_text("\n".join(lines))
     return path
-
-
-def wait_until(condition):
-    give_up = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < give_up, "the condition never came true"
-        time.sleep(0.01)
 
 
 @contextmanager
@@ -157,7 +150,8 @@ class Running:
 
     def reaches_pause(self):
         """Wait until the guest pauses, or ends."""
-        wait_until(lambda: (self._shared / "paused").exists() or self._future.done())
+        paused = self._shared / "paused"
+        eventually(lambda: paused.exists() or self._future.done(), PATIENCE_SECONDS)
         return not self._future.done()
 
     def resume(self):

@@ -33,7 +33,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     timeout: float | None
-    """Seconds from the start, after which reading raises `TimedOutError`."""
+    """Seconds from the start, after which a read that would wait raises `TimedOutError`."""
     logprobs: int | None
     """Report each token's log-probability, with this many of the likeliest alternatives."""
     json_schema: Mapping[str, Any] | type | str | None

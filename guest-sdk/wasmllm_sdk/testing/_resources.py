@@ -112,7 +112,7 @@ class Generation(Resource):
         self._reason = FinishReason.TOOL_CALLS if self._calls else FinishReason.STOP
         if kept != text:
             self._reason = FinishReason.LENGTH
-        self._words = deque(re.findall(r"\s*\S+|\s+", kept))
+        self._words: deque[str] = deque(re.findall(r"\s*\S+|\s+", kept))
         self._prompt_length = prompt_length
         self._alternatives: int | None = options.get("logprobs")
         self._on_tokens = on_tokens

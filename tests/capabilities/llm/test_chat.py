@@ -23,6 +23,7 @@ def test_even_a_random_model_answers_with_an_instance(host):
         class Order:
             note: Annotated[str, {"maxLength": 5}] | None
             parts: Annotated[list[Part], {"minItems": 1, "maxItems": 2}]
+            earlier: Annotated[list["Order"], {"maxItems": 0}]
 
         orders = [llm.extract("tiny", "Order.", Order, seed=seed) for seed in range(10)]
         parts = [part for order in orders for part in order.parts]

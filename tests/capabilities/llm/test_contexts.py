@@ -5,7 +5,8 @@ import os
 import pytest
 from wasmtime import WasmtimeError
 
-from tests.support.scripts import failure, pause, wait_until
+from tests.support.scripts import failure, pause
+from tests.support.server import eventually
 from wasmllm.models.runner import PAGE_SIZE
 from wasmllm_sdk import llm
 
@@ -112,7 +113,7 @@ def test_eight_forks_hold_one_copy_of_the_prompt(host):
         before = host.status("smol")
         guest.resume()
         assert guest.reaches_pause()
-        wait_until(lambda: host.status("smol").cached_tokens > before.cached_tokens)
+        eventually(lambda: host.status("smol").cached_tokens > before.cached_tokens)
         after = host.status("smol")
         guest.resume()
         length = guest.result()

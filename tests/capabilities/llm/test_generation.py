@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from wasmtime import WasmtimeError
 
-from tests.support.scripts import failure, pause, wait_until
+from tests.support.scripts import failure, pause
+from tests.support.server import eventually
 from wasmllm.capabilities.llm.generation import MAX_RUNNING
 from wasmllm_sdk import llm
 from wasmllm_sdk._bindings.imports import llm_generation, llm_types
@@ -32,10 +33,10 @@ def test_words_arrive_while_the_model_runs_and_dropping_the_stream_stops_it(host
 
     with host.start(script) as guest:
         assert guest.reaches_pause()
-        wait_until(lambda: running(host) == 1)
+        eventually(lambda: running(host) == 1)
         guest.resume()
         assert guest.reaches_pause()
-        wait_until(lambda: running(host) == 0)
+        eventually(lambda: running(host) == 0)
         guest.resume()
         assert guest.result()
 
@@ -62,11 +63,11 @@ def test_a_guest_that_traps_or_exits_in_mid_stream_leaves_nothing_running(host, 
 
     with host.start(script, ending, tenant="one-at-a-time") as guest:
         assert guest.reaches_pause()
-        wait_until(lambda: running(host) == 1)
+        eventually(lambda: running(host) == 1)
         guest.resume()
         with pytest.raises(WasmtimeError):
             guest.result()
-    wait_until(lambda: running(host) == 0)
+    eventually(lambda: running(host) == 0)
 
     def again():
         return llm.infer("tiny", "x", max_tokens=1).usage.generated_token_count
@@ -234,7 +235,7 @@ def test_usage_and_text_do_not_depend_on_the_cache_which_no_other_tenant_shares(
     assert host.run(script, tenant="second") == (count, first)
     assert cached() == before
     assert host.run(script, tenant="first") == (count, first)
-    wait_until(lambda: cached() > before + count // 2)
+    eventually(lambda: cached() > before + count // 2)
     assert first.usage == llm.Usage(count, 3)
 
 
@@ -254,7 +255,7 @@ def test_errors_that_a_guest_can_act_on(host):
         llm.TimedOutError,
     ]
     assert "--ai-model tiny" in str(errors[0])
-    wait_until(lambda: running(host) == 0)
+    eventually(lambda: running(host) == 0)
 
 
 def test_no_call_reaches_a_model_that_was_not_granted(host):
@@ -293,7 +294,7 @@ def test_the_instances_deadline_ends_a_wait(host):
 
     with pytest.raises(WasmtimeError, match=r"ran for over 0\.5 s"):
         host.run(script, timeout=0.5)
-    wait_until(lambda: running(host) == 0)
+    eventually(lambda: running(host) == 0)
 
 
 def test_an_instance_can_have_only_so_many_generations(host):

@@ -78,7 +78,7 @@ class GenerationReader:
 
     def cancel(self) -> None:
         if self._generation is not None:
-            generation, self._generation = self._generation, None
+            generation, self._generation, self._on_tokens = self._generation, None, None
             with self._at_end:
                 self._outcome = generation.close()
 

@@ -134,7 +134,8 @@ def prompt_size(prompt: Prompt) -> int:
                 [
                     *(part.data if isinstance(part, Image) else part for part in parts),
                     *(text for each in messages for text in (each.role, each.tool_call_id)),
-                    *(text for each in (*calls, *tools) for text in astuple(each)),
+                    *(text for call in calls for text in astuple(call)),
+                    *(text for tool in tools for text in astuple(tool)),
                 ]
             )
 
