@@ -34,7 +34,9 @@ async def talk(sent):
         (b"", 0),
         (b"GET / HTTP/1.1\r\nhost: unfinis", 0),
         (b"GET / HTTP/1.1\r\n\r\n" * 2 + b"GET / HT", 2),
+        (b"GET / HTTP/1.1\r\n\r\n" * (connection.MAX_PIPELINED + 2), 0),
     ],
+    ids=["silence", "half a head", "half a third head", "a flood of heads"],
 )
 def test_a_connection_is_closed_when_idle_but_not_while_it_is_answered(monkeypatch, sent, answers):
     monkeypatch.setattr(connection, "IDLE_SECONDS", 0.2)

@@ -339,6 +339,17 @@ def test_a_guest_may_work_on_after_its_client_has_the_whole_answer(server):
     server.logged("worked on")
 
 
+def test_a_guest_may_answer_first_and_read_the_body_afterwards(server):
+    def accept(call):
+        call.respond(b"accepted", 202)
+        print("then read", b"".join(call.chunks(call.request)), flush=True)
+
+    with connect(server, head_for(accept, "POST /app/1", "content-length: 4\n")) as connection:
+        read_until(connection, b"accepted")
+        connection.sendall(b"late")
+        server.logged("then read b'late'")
+
+
 def test_one_apps_flood_is_refused_and_leaves_room_for_the_other(server):
     def all_served(count):
         """Guests of earlier tests, or of the clients that have just left, may take a moment."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from http import HTTPStatus
 
 import httptools
 from starlette.types import Scope
@@ -9,12 +10,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 IDLE_SECONDS = 30.0
 """How long a client may take over a request's head, or over the last bytes of a response."""
+MAX_PIPELINED = 128
 
 _EXTENSION = "wasmllm.connection"
-_TOO_LARGE = (
-    b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
-    b"connection: close\r\ncontent-length: 0\r\n\r\n"
-)
 
 
 class Connection(HttpToolsProtocol):
@@ -60,16 +58,14 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
             except httptools.HttpParserError:
-                self.send_400_response("This is not a valid HTTP/1.1 request.")
+                self._refuse(HTTPStatus.BAD_REQUEST)
                 return
-        if self._undelivered > self.max_head_bytes and not self.transport.is_closing():
-            if self.cycle is None or self.cycle.response_complete:
-                self.transport.write(_TOO_LARGE)
-            self.transport.close()
+        if self._undelivered > self.max_head_bytes:
+            self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
 
     def on_headers_complete(self) -> None:
-        if self.parser.get_method() == b"CONNECT":
-            raise httptools.HttpParserError("this is no proxy")
+        if self.parser.get_method() == b"CONNECT" or len(self.pipeline) >= MAX_PIPELINED:
+            raise httptools.HttpParserError
         if self.parser.should_upgrade():
             return
         self._undelivered = 0
@@ -90,6 +86,15 @@ class Connection(HttpToolsProtocol):
         if not self.pipeline or self.transport.is_closing():
             self._start_idling()
         super().on_response_complete()
+
+    def _refuse(self, status: HTTPStatus) -> None:
+        """Hang up, with a status unless that could land inside another response."""
+        cycle = self.cycle
+        busy = self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)
+        if not busy and not self.transport.is_closing():
+            head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
+            self.transport.write(f"{head}content-length: 0\r\n\r\n".encode())
+        self.transport.close()
 
     def _head_without_upgrade(self) -> bytes:
         """Some clients offer HTTP/2 with each request, and the parser then skips the body."""

@@ -188,6 +188,9 @@ class Exchange:
                     last = chunk
                     break
                 await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        # The end of the response ends the upload too, which the guest may still mean to read.
+        upload = self._upload
+        await upload.changed.until(lambda: upload.ended or upload.abandoned or not upload.room())
         await self._send({"type": "http.response.body", "body": last})
         self._finish()
 
