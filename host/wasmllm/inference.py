@@ -1,4 +1,7 @@
-"""Where the guest side and the model side meet: plain requests, results and two protocols."""
+"""Where the guest side and the model side meet: plain requests, results and two protocols.
+
+They cross to a worker for every token. They have no slots, with which pickling them runs in Python.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -47,28 +50,28 @@ class Deadline:
 # Prompts
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Text:
     """Text to continue. Special tokens written in it count as such, and it gets one BOS."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tokens:
     """Token ids to continue, exactly as given."""
 
     ids: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Image:
     """The bytes of a PNG, JPEG, WebP or GIF file."""
 
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str
@@ -76,7 +79,7 @@ class Tool:
     """A JSON Schema, as JSON text."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
@@ -84,7 +87,7 @@ class ToolCall:
     """A JSON object, as JSON text."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Message:
     role: str
     content: tuple[str | Image, ...]
@@ -92,7 +95,7 @@ class Message:
     tool_call_id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chat:
     """Messages for the model's own template. Their text never becomes a control token."""
 
@@ -112,17 +115,17 @@ Prompt = Text | Tokens | Chat
 # Generation
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class JsonSchema:
     schema: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Regex:
     pattern: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Choices:
     choices: tuple[str, ...]
 
@@ -130,7 +133,7 @@ class Choices:
 Constraint = JsonSchema | Regex | Choices
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Options:
     """How to generate. Every default is neutral; each interface adds its own defaults."""
 
@@ -154,7 +157,7 @@ class Options:
     constraint: Constraint | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class _Call:
     model: str
     tenant: str
@@ -162,7 +165,7 @@ class _Call:
     """Calls with the same key should reach the same replica, which holds their KV."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class GenerateRequest(_Call):
     prompt: Prompt
     options: Options = field(default_factory=Options)
@@ -170,7 +173,7 @@ class GenerateRequest(_Call):
     """Leading prompt tokens that a context has already been charged for; left out of usage."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -180,7 +183,7 @@ class Usage:
         return self.prompt_tokens + self.generated_tokens
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Candidate:
     """A token with its log-probability under the model, before any sampling option."""
 
@@ -190,13 +193,13 @@ class Candidate:
     logprob: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TokenLogprob:
     token: Candidate
     alternatives: tuple[Candidate, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chunk:
     """What was generated since the last read. The text may be empty, and may lag the tokens."""
 
@@ -225,7 +228,7 @@ class FinishReason(StrEnum):
     ERROR = "error"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Outcome:
     finish_reason: FinishReason
     usage: Usage
@@ -248,7 +251,7 @@ class Generation(Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Completion:
     """A whole generation."""
 
@@ -273,12 +276,12 @@ def drain(generation: Generation, deadline: Deadline) -> Completion:
 # Embeddings and reranking
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EmbedRequest(_Call):
     texts: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Embeddings:
     vectors: NDArray[np.float32]
     """One row for each text."""
@@ -287,13 +290,13 @@ class Embeddings:
     """The positions of the texts that were cut to the model's length."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RerankRequest(_Call):
     query: str
     documents: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Relevance:
     scores: tuple[float, ...]
     """One for each document, in the order given; higher is more relevant."""
@@ -304,19 +307,19 @@ class Relevance:
 # Tokens, and the primitive under contexts
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TokenizeRequest(_Call):
     prompt: Text | Chat
     fragment: bool = False
     """The text continues other text: it gets no BOS, and special tokens in it stay text."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DetokenizeRequest(_Call):
     tokens: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Query:
     """One token sequence to run through the model.
 
@@ -332,7 +335,7 @@ class Query:
     paid_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluateRequest(_Call):
     queries: tuple[Query, ...]
 
@@ -341,14 +344,14 @@ class EvaluateRequest(_Call):
         return sum(max(0, len(query.tokens) - query.paid_tokens) for query in self.queries)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Answer:
     candidates: tuple[Candidate, ...]
     """Likeliest first; the first is the greedy choice."""
     logprobs: tuple[float, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Evaluation:
     answers: tuple[Answer, ...]
     usage: Usage
@@ -359,7 +362,7 @@ class Evaluation:
 # Back ends
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelStatus:
     """What an operator sees of one loaded model. Counters run from the start of the host."""
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -58,7 +60,7 @@ def test_draws_follow_the_distribution_of_transformers_processors(options):
     expected = scores.softmax(-1)[0].numpy()
 
     draws = 4000
-    sampler = Sampler(Options(**{n: getattr(options, n) for n in options.__slots__} | {"seed": 0}))
+    sampler = Sampler(replace(options, seed=0))
     seen = np.bincount(
         [sampler.sample(logits.copy(), history) for _ in range(draws)], minlength=700
     )

@@ -19,7 +19,7 @@ from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.intake import check_ids
 from wasmllm.engine.limits import resolve_limits
 from wasmllm.errors import ErrorKind, InferenceError, WasmllmError, unexpected
-from wasmllm.inference import Chat, DetokenizeRequest, TokenizeRequest
+from wasmllm.inference import Chat, DetokenizeRequest, EvaluateRequest, TokenizeRequest
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
@@ -28,6 +28,7 @@ from wasmllm.models.loading import load_model
 log = logging.getLogger("wasmllm.worker")
 
 _INTAKE_THREADS = 4
+_QUICK_TOKENS = 16384
 _SWITCH_SECONDS = 0.001
 
 
@@ -116,7 +117,10 @@ class _Worker:
         match item:
             case messages.Submit(number, request):
                 self._preparing.add(number)
-                self._intake.submit(self._prepare, number, request)
+                if _is_quick(request):
+                    self._prepare(number, request)
+                else:
+                    self._intake.submit(self._prepare, number, request)
             case messages.Cancel(number):
                 self._preparing.discard(number)
                 self._engine.cancel(number)
@@ -150,6 +154,13 @@ class _Worker:
             began = self._step_began
             self._host.send(messages.Heartbeat(time.monotonic() - began if began else 0.0))
             time.sleep(messages.HEARTBEAT_SECONDS)
+
+
+def _is_quick(request: Request) -> bool:
+    """A guest's decoding loop waits on each of these, and they cost less than waking a thread."""
+    if not isinstance(request, EvaluateRequest):
+        return False
+    return sum(len(query.tokens) for query in request.queries) <= _QUICK_TOKENS
 
 
 def _engine_for(model: GeneratorModel | EncoderModel, load: messages.Load) -> Engine[Any]:

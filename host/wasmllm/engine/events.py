@@ -26,7 +26,7 @@ Work = GenerateRequest | EvaluateRequest | EmbedRequest | RerankRequest
 Request = Work | TokenizeRequest | DetokenizeRequest
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Progress:
     chunk: Chunk | None
     usage: Usage
@@ -39,7 +39,7 @@ Event = tuple[int, Progress | Ending]
 """A request's number, and its news."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class EngineStats:
     running: int = 0
     queued: int = 0
