@@ -36,7 +36,14 @@ class ModelSource:
         if self.hub is None:
             assert self.path is not None
             return self.path
-        return cache_directory("hub-1") / quote(self.hub, safe="@").replace("%2F", "--")
+        folder = "model--" + quote(self.hub, safe="@").replace("%2F", "--")
+        try:
+            return cache_directory("hub-1") / folder
+        except OSError as error:
+            raise ModelError(
+                f"cannot keep {self.hub} in {error.filename}: {error.strerror}; set "
+                "WASMLLM_CACHE_DIR to a folder that can be written"
+            ) from None
 
     @property
     def awaits_download(self) -> bool:

@@ -18,6 +18,7 @@ _CONTEXT_KEYS = (
     "seq_length",
     "context_length",
 )
+_TOKEN_TABLES = ("embed_tokens.weight", "word_embeddings.weight")
 _GENERATOR_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
 _ENCODER_TYPES = frozenset(
     {"albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"}
@@ -79,7 +80,8 @@ class ModelDirectory:
 
     @property
     def vocabulary_size(self) -> int:
-        size = self.text_config.get("vocab_size")
+        tables = (tensor for name, tensor in self.tensors.items() if name.endswith(_TOKEN_TABLES))
+        size = self.text_config.get("vocab_size") or next((t.shape[0] for t in tables), None)
         return whole_number(size, self.path / "config.json", "vocab_size")
 
     @property

@@ -34,7 +34,8 @@ def pull(repository: str, target: Path, progress: Progress = lambda done, total:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(target, "lock")):
-            if is_present(target) and origin(target) != listing.repository:
+            origin = read_object(target / RECEIPT).get("repository")
+            if is_present(target) and origin != listing.repository:
                 raise ModelError(
                     f"{target} already holds another model; choose another `--name`, or first run "
                     "`wasmllm models remove` on it"
@@ -45,11 +46,6 @@ def pull(repository: str, target: Path, progress: Progress = lambda done, total:
             f"cannot write {error.filename or target}: {error.strerror}; mend that and pull again, "
             "which keeps what has arrived"
         ) from None
-
-
-def origin(directory: Path) -> str | None:
-    """The repository that a directory was pulled from."""
-    return read_object(directory / RECEIPT).get("repository")
 
 
 def remove(target: Path) -> bool:
@@ -74,13 +70,13 @@ def abandon(target: Path) -> bool:
 
 
 def _pull(listing: Listing, target: Path, progress: Progress) -> None:
-    staging = _beside(target, "unfinished")
-    wanted = {file.name: file for file in _needed(listing)}
     if _is_current(target, listing):
         return
+    staging = _beside(target, "unfinished")
+    wanted = {file.name: file for file in _needed(listing)}
     if INDEX in wanted:
         fetch_file(listing, wanted[INDEX], staging, target, lambda count: None)
-        (staging / SINGLE).unlink(missing_ok=True)
+        (staging / SINGLE).unlink(missing_ok=True)  # Another revision's would hide the index.
         shards = {file.relative_to(staging).as_posix() for file in find_weight_files(staging)}
         wanted |= {file.name: file for file in listing.files if file.name in shards}
     total, done = sum(file.size for file in wanted.values()), 0

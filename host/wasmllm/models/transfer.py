@@ -67,11 +67,10 @@ def list_repository(reference: str) -> Listing:
             "HuggingFaceTB/SmolLM2-360M-Instruct"
         ) from None
     except Exception as error:  # Its HTTP library, and so its exceptions, vary with its version.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status is None and (cached := _cached_listing(repository, revision or None)):
+        if _status(error) is None and (cached := _cached_listing(repository, revision or None)):
             logger.warning("the hub is out of reach; using the cached copy of %s", repository)
             return cached
-        raise _failure(reference, status, error) from None
+        raise _failure(reference, error) from None
     files = (
         RemoteFile(file.path, file.size, file.lfs.sha256 if file.lfs else None, file.blob_id)
         for file in tree
@@ -117,9 +116,8 @@ def _download(
     listing: Listing, file: RemoteFile, path: Path, report: Callable[[int], None]
 ) -> None:
     url = huggingface_hub.hf_hub_url(listing.repository, file.name, revision=listing.commit)
-    part = path.with_name(
-        f"{path.name}.{(file.sha256 or file.git_sha1 or listing.commit)[:12]}.part"
-    )
+    version = file.sha256 or file.git_sha1 or listing.commit
+    part = path.with_name(f"{path.name}.{version[:12]}.part")
     part.touch()
     what, failures, furthest = f"{file.name} of {listing.repository}", 0, 0
     while (start := part.stat().st_size) < file.size:
@@ -127,11 +125,9 @@ def _download(
         try:
             _append(url, part, file.size, report)
         except httpx.HTTPError as error:
-            status = (
-                error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
-            )
-            if (failures := failures + 1) == ATTEMPTS or (status or 500) < 500:
-                raise _failure(what, status, error) from None
+            failures += 1
+            if failures == ATTEMPTS or httpx.codes.is_client_error(_status(error) or 0):
+                raise _failure(what, error) from None
     if not file.matches(part):
         part.unlink()
         raise ModelError(f"{what} arrived damaged; pull again")
@@ -147,9 +143,8 @@ def _append(url: str, part: Path, size: int, report: Callable[[int], None]) -> N
     # httpx drops the token when a redirect leaves the hub.
     with httpx.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply:
         reply.raise_for_status()
-        with part.open(
-            "ab" if reply.status_code == httpx.codes.PARTIAL_CONTENT else "wb"
-        ) as stream:
+        resumed = reply.status_code == httpx.codes.PARTIAL_CONTENT
+        with part.open("ab" if resumed else "wb") as stream:
             for chunk in reply.iter_bytes():
                 stream.write(chunk)
                 report(stream.tell())
@@ -165,16 +160,18 @@ def _cached_listing(repository: str, revision: str | None) -> Listing | None:
         return None
     snapshot = Path(config).parent
     paths = [path for path in snapshot.rglob("*") if path.is_file()]
-    if not any(path.suffix == ".safetensors" for path in paths) or not any(
-        path.name == "tokenizer.json" for path in paths
-    ):
+    if not ((snapshot / "tokenizer.json").exists() and any(snapshot.glob("*.safetensors"))):
         return None
     files = (RemoteFile(p.relative_to(snapshot).as_posix(), p.stat().st_size) for p in paths)
     return Listing(repository, snapshot.name, tuple(files))
 
 
-def _failure(what: str, status: int | None, error: Exception) -> ModelError:
-    if status in (401, 403, 404):
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _failure(what: str, error: Exception) -> ModelError:
+    if (status := _status(error)) in (401, 403, 404):
         return ModelError(
             f"the hub does not give {what} (HTTP {status}); check the name, and {_ACCESS}"
         )
