@@ -105,7 +105,10 @@ static void check_multiply(const struct instruction_set *set, int seed) {
     };
     EXPECT(pack_matrix(set, several, weights, &matrix));
     struct block *blocks = allocate(rows * width / BLOCK, sizeof *blocks);
-    struct normalize quantize = {.input = input, .output = {NULL, blocks, width, bits}, .size = size};
+    float *balance = allocate(width, sizeof(float)), *unbalanced = allocate(rows * width, sizeof(float));
+    for (int i = 0; i < width; i++) balance[i] = 1 << between(0, 3);
+    for (int i = 0; i < rows * width; i++) unbalanced[i] = input[i] / balance[i % width];
+    struct normalize quantize = {unbalanced, .output = {NULL, blocks, balance, width, bits}, .size = size};
 
     float *results[4];
     for (int i = 0; i < 4; i++) results[i] = allocate(rows * outputs, sizeof(float));

@@ -17,15 +17,14 @@ INLINE int32_t block_offset(int first, int second, int zero_point) {
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     __m512 sums[TILE_ROWS];
     UNROLLED (int row = 0; row < rows; row++) sums[row] = _mm512_setzero_ps();
-    for (int block = 0; block < tile.blocks; block++) {
-        prefetch_weights(&tile, block);
-        const uint8_t *weights = tile.values + block * bits * LINE;
+    for (size_t block = 0; block < tile.blocks; block++) {
+        prefetch_weights(&tile, block, bits);
         const struct block *input = tile.input + block;
         __m512i dots[TILE_ROWS];
         UNROLLED (int row = 0; row < rows; row++)
             dots[row] = _mm512_set1_epi32(input[row * tile.blocks].offset);
         UNROLLED (int quad = 0; quad < 8; quad++) {
-            __m512i w = _mm512_loadu_si512(weights + quad * bits / 8 * LINE);
+            __m512i w = _mm512_loadu_si512(weights_line(&tile, block, quad, bits));
             if (bits == 4)
                 w = _mm512_and_si512(quad % 2 ? _mm512_srli_epi16(w, 4) : w, _mm512_set1_epi8(15));
             UNROLLED (int row = 0; row < rows; row++) {

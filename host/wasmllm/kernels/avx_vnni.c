@@ -15,17 +15,17 @@ INLINE int32_t block_offset(int first, int second, int zero_point) {
 }
 
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {
-    memset(tile.sums, 0, rows * PANEL * sizeof(float));
-    for (int block = 0; block < tile.blocks; block++) {
-        prefetch_weights(&tile, block);
-        const uint8_t *weights = tile.values + block * bits * LINE;
+    floats sums[TILE_ROWS][2];
+    UNROLLED (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
+    for (size_t block = 0; block < tile.blocks; block++) {
+        prefetch_weights(&tile, block, bits);
         const struct block *input = tile.input + block;
         __m256i dots[TILE_ROWS][2];
         UNROLLED (int row = 0; row < rows; row++)
             dots[row][0] = dots[row][1] = _mm256_set1_epi32(input[row * tile.blocks].offset);
         UNROLLED (int quad = 0; quad < 8; quad++) {
-            __m256i w[2] = {load_weights(weights, quad, 0, bits),
-                            load_weights(weights, quad, 1, bits)};
+            const uint8_t *line = weights_line(&tile, block, quad, bits);
+            __m256i w[2] = {load_weights(line, quad, bits), load_weights(line + 32, quad, bits)};
             UNROLLED (int row = 0; row < rows; row++) {
                 __m256i x = _mm256_set1_epi32(load_quad(&input[row * tile.blocks], quad));
                 UNROLLED (int half = 0; half < 2; half++)
@@ -36,11 +36,12 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
             floats steps = load_bytes(tile.steps + block * PANEL + 8 * half);
             UNROLLED (int row = 0; row < rows; row++) {
                 floats dot = _mm256_cvtepi32_ps(dots[row][half]) * steps;
-                float *sums = tile.sums + row * PANEL + 8 * half;
-                store(sums, multiply_add(dot, splat(input[row * tile.blocks].scale), load(sums)));
+                floats scale = splat(input[row * tile.blocks].scale);
+                sums[row][half] = multiply_add(dot, scale, sums[row][half]);
             }
         }
     }
+    UNROLLED (int i = 0; i < 2 * rows; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
 }
 END_TARGET
 

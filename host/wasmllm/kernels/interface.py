@@ -5,11 +5,12 @@ from ctypes import c_float, c_int32, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
 PAGE = 16
+PLANES = 4
 MAX_HEAD_SIZE = 256
 
 NumberFormat = IntEnum("NumberFormat", "F32 F16 BF16", start=0)
@@ -27,7 +28,7 @@ class Matrix(ctypes.Structure):
 
 
 class Output(ctypes.Structure):
-    _fields_ = (*_each(c_void_p, "floats blocks"), *_each(c_int32, "width bits"))
+    _fields_ = (*_each(c_void_p, "floats blocks balance"), *_each(c_int32, "width bits"))
 
 
 class Cache(ctypes.Structure):

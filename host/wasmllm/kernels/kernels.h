@@ -12,10 +12,11 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 1,
+    INTERFACE_VERSION = 2,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
+    PLANES = 4, /* A matrix is read from this many places at once: memory serves that faster. */
     MAX_HEAD_SIZE = 256,
 };
 
@@ -26,9 +27,10 @@ struct block {
     float scale;
 };
 
-/* A weight is (value - zero point) * its block's step * its row's scale. */
+/* A weight is (value - zero point) * its block's step * its row's scale. A panel's block is 8
+ * lines of [PANEL][4] bytes, or 4 lines of low and high nibbles, shared out among the planes. */
 struct matrix {
-    uint8_t *values; /* [panel][block][8][PANEL][4]; with 4 bits, [4] of low and high nibbles */
+    uint8_t *values; /* [plane][panel][block][line] */
     int8_t *steps;   /* [panel][block][PANEL] */
     float *scales;   /* [row] */
     int32_t rows, blocks, bits;
@@ -38,6 +40,7 @@ struct matrix {
 struct output {
     float *floats;
     struct block *blocks;
+    const float *balance; /* Multiplies what goes into blocks; the matrix was divided by it. */
     int32_t width, bits;
 };
 

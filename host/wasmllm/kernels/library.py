@@ -82,12 +82,14 @@ class Kernels:
     def pack(
         self, weights: NDArray[np.float32], bits: int
     ) -> tuple[NDArray[np.uint8], NDArray[np.int8], NDArray[np.float32]]:
-        """The values, steps and scales of whole panels of whole blocks. ValueError unless finite."""
+        """A matrix's values, steps and scales. ValueError if a weight is not finite."""
         weights = np.ascontiguousarray(weights, np.float32)
         rows, columns = weights.shape
         if rows % interface.PANEL or columns % interface.BLOCK:
             raise ValueError("not whole panels of whole blocks")
-        values = np.empty(weights.size * bits // 8, np.uint8)
+        values = np.empty(
+            (interface.PLANES, weights.size * bits // 8 // interface.PLANES), np.uint8
+        )
         steps = np.empty(weights.size // interface.BLOCK, np.int8)
         scales = np.empty(rows, np.float32)
         addresses = (part.ctypes.data for part in (values, steps, scales))

@@ -3,7 +3,12 @@
 
 #include "quantize.h"
 
-enum { LINE = 64, PREFETCH_BYTES = 2048 };
+/* In each plane. Any further gets in the way of the processor's own prefetcher. */
+enum { STREAM_AHEAD_BYTES = 256 };
+
+#ifndef STREAM_LOCALITY
+#define STREAM_LOCALITY 3
+#endif
 
 /* One panel and up to TILE_ROWS rows of activations. */
 struct tile {
@@ -11,18 +16,30 @@ struct tile {
     const int8_t *steps;
     const struct block *input; /* [row][blocks] */
     float *sums;               /* [row][PANEL], not yet times the matrix's scales */
-    int blocks;
-    /* Weights that are needed later; each block fetches `lines` cache lines of them. */
+    size_t plane_bytes, blocks;
+    /* Weights that are needed later, to be fetched in step with these, from `planes` planes. */
     uintptr_t ahead;
-    int lines;
+    int planes;
 };
 
 /* The instruction set's inner loop. `rows` and `bits` are constants. */
 INLINE void multiply_tile(struct tile tile, int rows, int bits);
 
-INLINE void prefetch_weights(const struct tile *tile, int block) {
-    for (int line = 0; line < tile->lines; line++)
-        __builtin_prefetch((const void *)(tile->ahead + (block * tile->lines + line) * LINE));
+/* The line that holds weights 4 * quad to 4 * quad + 3 of a block. */
+INLINE const uint8_t *weights_line(const struct tile *tile, size_t block, int quad, int bits) {
+    return tile->values + line_offset(tile->plane_bytes, block, quad * bits / 8, bits);
+}
+
+INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
+#define AHEAD(line) (const void *)(tile->ahead + line_offset(tile->plane_bytes, block, line, bits))
+    if (tile->planes == PLANES) {
+        UNROLLED (int line = 0; line < bits; line++)
+            __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
+    } else if (tile->planes) {
+        UNROLLED (int line = 0; line < bits / 2; line++)
+            if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line));
+    }
+#undef AHEAD
 }
 
 static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
@@ -37,25 +54,26 @@ static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
 
 static void multiply_panel(const struct matrix *matrix, int panel, const struct block *input,
                            int rows, float *sums) {
-    int blocks = matrix->blocks, tiles = DIVIDE_UP(rows, TILE_ROWS);
-    size_t panel_bytes = (size_t)blocks * matrix->bits * LINE;
+    int tiles = DIVIDE_UP(rows, TILE_ROWS);
+    size_t blocks = matrix->blocks, panel_bytes = line_offset(0, blocks, 0, matrix->bits);
     struct tile tile = {
         .values = matrix->values + panel * panel_bytes,
-        .steps = matrix->steps + (size_t)panel * blocks * PANEL,
+        .steps = matrix->steps + panel * blocks * PANEL,
+        .plane_bytes = plane_bytes(matrix),
         .blocks = blocks,
     };
     /* A lone tile streams its own weights. Several share out the fetching of the next panel. */
-    tile.ahead = (uintptr_t)tile.values + (tiles == 1 ? PREFETCH_BYTES : panel_bytes);
-    for (int offset = 0; offset < blocks * PANEL; offset += LINE)
+    tile.ahead = (uintptr_t)tile.values + (tiles == 1 ? STREAM_AHEAD_BYTES : panel_bytes);
+    for (size_t offset = 0; offset < blocks * PANEL; offset += LINE)
         __builtin_prefetch((const void *)((uintptr_t)tile.steps + blocks * PANEL + offset));
-    for (int row = 0, lines = matrix->bits; tiles; tiles--) {
+    for (int row = 0, planes = PLANES; tiles; tiles--) {
         int count = DIVIDE_UP(rows - row, tiles);
-        tile.input = input + (size_t)row * blocks;
+        tile.input = input + row * blocks;
         tile.sums = sums + row * PANEL;
-        tile.lines = DIVIDE_UP(lines, tiles);
+        tile.planes = DIVIDE_UP(planes, tiles);
         multiply_any_tile(&tile, count, matrix->bits);
-        tile.ahead += (size_t)tile.lines * blocks * LINE;
-        lines -= tile.lines;
+        tile.ahead += tile.planes * tile.plane_bytes;
+        planes -= tile.planes;
         row += count;
     }
 }

@@ -39,15 +39,15 @@ INLINE int32_t block_offset(int first, int second, int zero_point) {
 }
 
 INLINE int8x16_t load_weights(const uint8_t *part, int quad, int bits) {
-    uint8x16_t w = vld1q_u8(part + quad * bits / 8 * LINE);
+    uint8x16_t w = vld1q_u8(part);
     if (bits == 8) return vreinterpretq_s8_u8(w ^ 128);
     return vreinterpretq_s8_u8(quad % 2 ? w >> 4 : w & 15);
 }
 
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     memset(tile.sums, 0, rows * PANEL * sizeof(float));
-    for (int block = 0; block < tile.blocks; block++) {
-        prefetch_weights(&tile, block);
+    for (size_t block = 0; block < tile.blocks; block++) {
+        prefetch_weights(&tile, block, bits);
         const struct block *input = tile.input + block;
         int8x16_t x[TILE_ROWS][2];
         UNROLLED (int row = 0; row < rows; row++) {
@@ -57,7 +57,7 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
         UNROLLED (int part = 0; part < PANEL; part += LANES) {
             int8x16_t w[8];
             UNROLLED (int quad = 0; quad < 8; quad++)
-                w[quad] = load_weights(tile.values + block * bits * LINE + 4 * part, quad, bits);
+                w[quad] = load_weights(weights_line(&tile, block, quad, bits) + 4 * part, quad, bits);
             floats steps = load_bytes(tile.steps + block * PANEL + part);
             UNROLLED (int row = 0; row < rows; row++) {
                 int32x4_t dot = vdupq_n_s32(bits == 8 ? 0 : input[row * tile.blocks].offset);

@@ -68,10 +68,10 @@ INLINE bool pack_row(const struct matrix *matrix, int row, const float *weights,
 
         size_t index = (size_t)(row / PANEL) * matrix->blocks + block;
         matrix->steps[index * PANEL + row % PANEL] = (int8_t)step;
-        uint8_t *target = matrix->values + (index * bits * PANEL + row % PANEL) * 4;
+        uint8_t *target = matrix->values + row % PANEL * 4;
         UNROLLED (int j = 0; j < bits; j++) {
             uint32_t word = bits == 8 ? quads[j] : quads[2 * j] | quads[2 * j + 1] << 4;
-            memcpy(target + j * PANEL * 4, &word, 4);
+            memcpy(target + line_offset(plane_bytes(matrix), index, j, bits), &word, 4);
         }
     }
     return true;

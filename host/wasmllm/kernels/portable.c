@@ -33,12 +33,12 @@ INLINE int32_t block_offset(int first, int second, int zero_point) {
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     (void)rows;
     float sums[PANEL] = {0};
-    for (int block = 0; block < tile.blocks; block++) {
-        prefetch_weights(&tile, block);
+    for (size_t block = 0; block < tile.blocks; block++) {
+        prefetch_weights(&tile, block, bits);
         const struct block *input = tile.input + block;
         int32_t dots[PANEL] = {0};
         for (int quad = 0; quad < 8; quad++) {
-            const uint8_t *line = tile.values + (block * bits + quad * bits / 8) * LINE;
+            const uint8_t *line = weights_line(&tile, block, quad, bits);
             int shift = bits == 4 && quad % 2 ? 4 : 0, mask = (1 << bits) - 1;
             const int8_t *x = input->values + 4 * quad;
             for (int row = 0; row < PANEL; row++)

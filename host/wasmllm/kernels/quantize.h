@@ -24,6 +24,16 @@ INLINE int32_t block_offset(int first, int second, int zero_point);
 
 INLINE int zero_point(int bits) { return 1 << (bits - 1); }
 
+INLINE size_t plane_bytes(const struct matrix *matrix) {
+    return (size_t)matrix->rows * matrix->blocks * BLOCK * matrix->bits / 8 / PLANES;
+}
+
+/* Where a line of a matrix's values is; `block` counts on from one panel into the next. */
+INLINE size_t line_offset(size_t plane_bytes, size_t block, int line, int bits) {
+    int lines = bits / PLANES;
+    return line / lines * plane_bytes + (block * lines + line % lines) * LINE;
+}
+
 /* Not normalised: a product of two rotated blocks is BLOCK times too large. */
 INLINE void rotate(floats x[BLOCK_VECTORS]) {
     UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
@@ -106,6 +116,8 @@ INLINE void emit(const struct output *output, int row, int column, floats x[BLOC
     }
     if (output->blocks) {
         struct block *block = output->blocks + (size_t)row * (output->width / BLOCK) + column;
+        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++)
+            x[i] *= load(output->balance + column * BLOCK + i * LANES);
         quantize_activations(block, x, output->bits);
     }
 }

@@ -28,11 +28,10 @@ INLINE int32_t load_quad(const struct block *block, int quad) {
 }
 
 /* Four weights of each of the eight rows in one half of a panel. */
-INLINE __m256i load_weights(const uint8_t *block, int quad, int half, int bits) {
-    const __m256i *lines = (const __m256i *)block;
-    if (bits == 8) return _mm256_loadu_si256(lines + 2 * quad + half);
-    __m256i both = _mm256_loadu_si256(lines + quad / 2 * 2 + half);
-    return _mm256_and_si256(quad % 2 ? _mm256_srli_epi16(both, 4) : both, _mm256_set1_epi8(15));
+INLINE __m256i load_weights(const uint8_t *half, int quad, int bits) {
+    __m256i bytes = _mm256_loadu_si256((const __m256i *)half);
+    if (bits == 8) return bytes;
+    return _mm256_and_si256(quad % 2 ? _mm256_srli_epi16(bytes, 4) : bytes, _mm256_set1_epi8(15));
 }
 
 /* Keeps the compiler from regrouping a chain of additions, which would run out of registers. */

@@ -1,5 +1,6 @@
 """The native runner: the Llama family and BERT on quantised C kernels, without torch."""
 
+import functools
 from pathlib import Path
 from typing import Literal
 
@@ -11,8 +12,10 @@ from wasmllm.models.native.checkpoint import Checkpoint, Uncovered
 from wasmllm.models.native.graph import Graph
 from wasmllm.models.native.packed import PackedWeights, open_packed, packed_path, prune_cache
 from wasmllm.models.native.runners import NativeEncoder, NativeGenerator
+from wasmllm.models.native.weights import Measured
 
 __all__ = [
+    "damaged",
     "instruction_set",
     "load_encoder",
     "load_generator",
@@ -62,12 +65,30 @@ def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:
     return packed_path(directory, _describe(directory, quantize).weights, quantize)
 
 
+def damaged(directory: ModelDirectory, quantize: Quantize, threads: int) -> str | None:
+    """The name of the first tensor whose packed bytes are not what packing it afresh gives."""
+    graph, packed, kernels = _open(directory, quantize, threads)
+    weight = packed.first_damaged(kernels, _measure(directory, graph, kernels))
+    if weight is None:
+        return None
+    return " or ".join(name for name, tensor in directory.tensors.items() if tensor in weight.parts)
+
+
 def _open(
     directory: ModelDirectory, quantize: Quantize, threads: int
 ) -> tuple[Graph, PackedWeights, Kernels]:
     graph = _describe(directory, quantize)
     kernels = Kernels(threads)
-    return graph, open_packed(directory, graph.weights, quantize, kernels), kernels
+    measure = functools.partial(_measure, directory, graph, kernels)
+    return graph, open_packed(directory, graph.weights, quantize, kernels, measure), kernels
+
+
+def _measure(directory: ModelDirectory, graph: Graph, kernels: Kernels) -> Measured:
+    if directory.kind == "generator":
+        return {}
+    from wasmllm.models.native.calibration import measure_inputs  # It imports tokenizers.
+
+    return measure_inputs(directory, graph, kernels)
 
 
 def _describe(directory: ModelDirectory, quantize: Quantize) -> Graph:

@@ -48,10 +48,14 @@ class Blocks:
     bits: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     floats: Floats | None
     blocks: Blocks | None
+    norm: StoredTensor | None = None
+    """The weight of the norm that writes it, if one does."""
+    reader: Matrix | None = None
+    """Blocks are quantised for the one matrix that they go on to multiply."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.table_rows: dict[RowKey, int] = {}
         self.cache_layers = 0
+        self._unread: dict[Blocks, Output] = {}
         self.selects = False
         """Whether the output has only the wanted rows."""
 
@@ -117,17 +122,19 @@ class Graph:
         return kept
 
     def copy(self, source: Floats, target: Floats | Blocks) -> None:
-        self._normalize(source, _output(target))
+        self._normalize(source, self._output(target))
 
     def rms_norm(self, source: Floats, weight: StoredTensor, epsilon: float, to: Blocks) -> None:
-        self._normalize(source, _output(to), norm=Norm.RMS, weight=_vector(weight), epsilon=epsilon)
+        output = self._output(to, norm=weight)
+        self._normalize(source, output, norm=Norm.RMS, weight=_vector(weight), epsilon=epsilon)
 
     def layer_norm(
         self, source: Floats, weight: StoredTensor, bias: StoredTensor, epsilon: float, to: Blocks
     ) -> None:
         """Also replaces `source`."""
         vectors = {"weight": _vector(weight), "bias": _vector(bias)}
-        self._normalize(source, Output(source, to), norm=Norm.LAYER, epsilon=epsilon, **vectors)
+        output = self._output(to, source, weight)
+        self._normalize(source, output, norm=Norm.LAYER, epsilon=epsilon, **vectors)
 
     def multiply(
         self,
@@ -140,12 +147,14 @@ class Graph:
         gated: bool = False,
     ) -> None:
         """Several layers give their results side by side; if gated, the first times the second."""
+        written = self._unread.pop(source)
+        written.reader = Matrix(tuple(weights), gated, source.bits, written.norm)
         self._add(
             interface.Multiply,
             input=source,
-            matrix=Matrix(tuple(weights), gated, source.bits),
+            matrix=written.reader,
             bias=Vector(tuple(biases), gated) if biases else None,
-            output=_output(target),
+            output=self._output(target),
             activation=activation,
             gated=gated,
         )
@@ -212,15 +221,22 @@ class Graph:
         )
         self.copy(scratch, target)
 
+    def _output(
+        self,
+        target: Floats | Blocks,
+        also: Floats | None = None,
+        norm: StoredTensor | None = None,
+    ) -> Output:
+        if isinstance(target, Floats):
+            return Output(target, None)
+        self._unread[target] = Output(also, target, norm)
+        return self._unread[target]
+
     def _normalize(self, source: Floats, output: Output, **arguments: Any) -> None:
         self._add(interface.Normalize, input=source, output=output, size=source.size, **arguments)
 
     def _add(self, kind: type[ctypes.Structure], **arguments: Any) -> None:
         self.nodes.append(Node(kind, arguments, self.selects))
-
-
-def _output(target: Floats | Blocks) -> Output:
-    return Output(target, None) if isinstance(target, Floats) else Output(None, target)
 
 
 def _vector(tensor: StoredTensor) -> Vector:

@@ -6,8 +6,8 @@ import logging
 import mmap
 import os
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,12 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
-from wasmllm.kernels.library import Kernels
+from wasmllm.kernels.library import Kernels, instruction_set
 from wasmllm.machine import cache_directory
 from wasmllm.models.directory import ModelDirectory
-from wasmllm.models.native.weights import Weight
+from wasmllm.models.native.weights import Matrix, Measured, Weight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it whenever the same tensors would be packed to other bytes."""
 
 _CACHE = "packed-weights"
@@ -29,6 +29,8 @@ _ALIGNMENT = 64
 logger = logging.getLogger(__name__)
 
 Offsets = dict[Weight, list[int]]
+Pieces = Iterator[tuple[Weight, int, NDArray[np.uint8]]]
+"""Packed bytes, a few at a time, after their weight and their place in the file."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,16 @@ class PackedWeights:
         """Of each of its sections."""
         return [self.memory.ctypes.data + offset for offset in self.offsets[weight]]
 
+    def balance(self, matrix: Matrix) -> NDArray[np.float32]:
+        start = self.offsets[matrix][-1]
+        return self.memory[start : start + matrix.section_bytes[-1]].view(np.float32)
+
+    def first_damaged(self, kernels: Kernels, measured: Measured) -> Weight | None:
+        for weight, offset, piece in _pieces(self.offsets, kernels, measured):
+            if not np.array_equal(self.memory[offset : offset + len(piece)], piece):
+                return weight
+        return None
+
 
 def packed_path(directory: ModelDirectory, weights: Sequence[Weight], label: str) -> Path:
     """The name changes with the weight files, and with what is made of them."""
@@ -48,15 +60,19 @@ def packed_path(directory: ModelDirectory, weights: Sequence[Weight], label: str
         (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         for status in map(Path.stat, directory.weight_files)
     ]
-    layout = [[getattr(weight, field.name) for field in fields(weight)] for weight in weights]
     folder = cache_directory(_CACHE) / _digest(directory.path.resolve())
-    return folder / f"{label}-{_digest((FORMAT_VERSION, stamps, layout))}.bin"
+    # Instruction sets round differently, and a pack is verified by making it again.
+    return folder / f"{label}-{instruction_set()}.{_digest((FORMAT_VERSION, stamps, weights))}.bin"
 
 
 def open_packed(
-    directory: ModelDirectory, weights: Sequence[Weight], label: str, kernels: Kernels
+    directory: ModelDirectory,
+    weights: Sequence[Weight],
+    label: str,
+    kernels: Kernels,
+    measure: Callable[[], Measured],
 ) -> PackedWeights:
-    offsets, size = lay_out(weights)
+    offsets, size = _lay_out(weights)
     try:
         path = packed_path(directory, weights, label)
         with contextlib.suppress(FileNotFoundError):
@@ -68,15 +84,23 @@ def open_packed(
             logger.info("packing %s as %s; later starts will skip this", directory.path, label)
             (path.parent / "source").write_bytes(bytes(directory.path.resolve()))
             prune_cache()
-            for stale in path.parent.glob(f"{label}-*"):
+            for stale in path.parent.glob(path.name.partition(".")[0] + ".*"):
                 stale.unlink()
-            _write(path, offsets, size, kernels)
+            _write(path, _pieces(offsets, kernels, measure()), size)
             return PackedWeights(_map(path, size), offsets)
     except OSError as error:
         raise ModelError(
             f"cannot pack the weights of {directory.path} ({error}); the cache needs "
             f"{size >> 20:,} MiB, and WASMLLM_CACHE_DIR says where it is"
         ) from None
+
+
+def pack_in_memory(weights: Sequence[Weight], kernels: Kernels) -> PackedWeights:
+    offsets, size = _lay_out(weights)
+    memory = np.empty(size, np.uint8)
+    for _, offset, piece in _pieces(offsets, kernels, {}):
+        memory[offset : offset + len(piece)] = piece
+    return PackedWeights(memory, offsets)
 
 
 def prune_cache() -> None:
@@ -87,7 +111,7 @@ def prune_cache() -> None:
                 shutil.rmtree(source.parent)
 
 
-def lay_out(weights: Sequence[Weight]) -> tuple[Offsets, int]:
+def _lay_out(weights: Sequence[Weight]) -> tuple[Offsets, int]:
     """Where each section starts in the file, and the file's size."""
     offsets: Offsets = {}
     end = 0
@@ -103,17 +127,23 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
 
 
-def _write(path: Path, offsets: Offsets, size: int, kernels: Kernels) -> None:
+def _pieces(offsets: Offsets, kernels: Kernels, measured: Measured) -> Pieces:
+    for weight, starts in offsets.items():
+        positions = list(starts)
+        for slab in weight.slabs(kernels, measured):
+            for section, piece in enumerate(slab):
+                yield weight, positions[section], piece.reshape(-1).view(np.uint8)
+                positions[section] += piece.nbytes
+
+
+def _write(path: Path, pieces: Pieces, size: int) -> None:
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
             file.truncate(size)
-            for weight, starts in offsets.items():
-                positions = list(starts)
-                for slab in weight.slabs(kernels):
-                    for section, piece in enumerate(slab):
-                        file.seek(positions[section])
-                        positions[section] += file.write(piece.data)
+            for _, offset, piece in pieces:
+                file.seek(offset)
+                file.write(piece.data)
             file.flush()
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):

@@ -5,7 +5,7 @@ import ctypes
 import math
 import mmap
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +60,11 @@ class Batch:
         self.span_count += 1
         self.wanted += len(wanted)
 
+    def structure(self) -> interface.Batch:
+        arrays = self.spans, self.tokens, self.token_types, self.pages
+        addresses = (values.buffer_info()[0] if values else None for values in arrays)
+        return interface.Batch(*addresses, self.span_count)
+
 
 class Program:
     def __init__(
@@ -86,7 +91,7 @@ class Program:
         ]
         self._operations = (interface.Operation * len(graph.nodes))(
             *(
-                (
+                interface.Operation(
                     ctypes.addressof(linked),
                     interface.OPERATION_KINDS.index(node.kind),
                     node.only_wanted,
@@ -108,29 +113,41 @@ class Program:
             if indices and max(indices) >= limit:
                 raise ValueError(f"{name} {max(indices)} is not below the model's {limit}")
         self._arguments[-1].output.floats = results.ctypes.data
-        arrays = batch.spans, batch.tokens, batch.token_types, batch.pages
-        addresses = (values.buffer_info()[0] if values else None for values in arrays)
-        self._kernels.run(self._operations, interface.Batch(*addresses, batch.span_count))
+        self._kernels.run(self._operations, batch.structure())
+
+    def trace(self, batch: Batch) -> Iterator[tuple[Matrix, NDArray[np.uint8]]]:
+        """Run an operation at a time, and show each matrix's input: [row][block][byte]."""
+        for index, node in enumerate(self._graph.nodes):
+            if matrix := node.arguments.get("matrix"):
+                rows = batch.wanted if node.only_wanted else len(batch.tokens)
+                yield (
+                    matrix,
+                    self._buffers[node.arguments["input"]][:rows].reshape(rows, -1, BLOCK_BYTES),
+                )
+            if index < len(self._graph.nodes) - 1:
+                self._kernels.run(
+                    (interface.Operation * 1)(self._operations[index]), batch.structure()
+                )
 
     def _link(self, value: Any) -> Any:
         match value:
             case Table() | Vector():
                 return self._weights.addresses(value)[0]
             case Matrix():
-                sections = self._weights.addresses(value)
-                return interface.Matrix(*sections, value.rows, value.blocks, value.bits)
+                values, *_, steps, scales, _ = self._weights.addresses(value)
+                return interface.Matrix(values, steps, scales, value.rows, value.blocks, value.bits)
             case Floats() if value is self._graph.output:
                 return None
             case Floats():
                 return self._buffer(value, 4 * value.width)
             case Blocks():
                 return self._buffer(value, value.width // BLOCK * BLOCK_BYTES)
-            case Output(floats, Blocks() as blocks):
-                return interface.Output(
-                    self._link(floats), self._link(blocks), blocks.width, blocks.bits
-                )
-            case Output(Floats() as floats, None):
-                return interface.Output(self._link(floats), None, floats.width)
+            case Output(floats, Blocks() as blocks, _, Matrix() as reader):
+                buffers = self._link(floats), self._link(blocks)
+                balance = self._weights.addresses(reader)[-1]
+                return interface.Output(*buffers, balance, blocks.width, blocks.bits)
+            case Output(Floats() as floats):
+                return interface.Output(floats=self._link(floats), width=floats.width)
             case CacheLayer(index):
                 keys, values = (half.ctypes.data for half in self.cache[index])
                 heads, pages, page_bytes = self.cache.shape[2:]

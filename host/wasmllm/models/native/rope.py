@@ -58,7 +58,7 @@ def _trained_length(rope: Settings, context_length: int) -> int:
 
 
 def _stretch(
-    frequencies: NDArray[np.floating], factor: float, shares: NDArray[np.floating]
-) -> NDArray[np.floating]:
+    frequencies: NDArray[np.float64], factor: float, shares: NDArray[np.float64]
+) -> NDArray[np.float64]:
     """Slow each frequency by `factor` where its share is 1, and not at all where it is 0."""
     return frequencies * (1 + np.clip(shares, 0, 1) * (1 / factor - 1))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.kernels.interface import PAGE, RowKey
+from wasmllm.kernels.interface import RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.models.native.graph import Graph
 from wasmllm.models.native.packed import PackedWeights

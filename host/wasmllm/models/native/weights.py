@@ -1,6 +1,6 @@
 """The forms that tensors take for the kernels, made a slab of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
-from wasmllm.kernels.interface import BLOCK
+from wasmllm.kernels.interface import BLOCK, PLANES
 from wasmllm.kernels.library import Kernels
 from wasmllm.models.files import REFETCH
 from wasmllm.models.weights import StoredTensor
@@ -18,6 +18,9 @@ SLAB_VALUES = 1 << 20
 
 Slabs = Iterator[tuple[NDArray[Any], ...]]
 """The next piece of each of a weight's sections."""
+
+Measured = Mapping["Matrix", NDArray[np.float64]]
+"""The mean square of each input of a matrix."""
 
 
 def padded(size: int) -> int:
@@ -31,11 +34,15 @@ class Table:
     tensor: StoredTensor
 
     @property
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return (self.tensor,)
+
+    @property
     def section_bytes(self) -> tuple[int, ...]:
         rows, columns = self.tensor.shape
         return (rows * padded(columns) * _item_bytes(self.tensor),)
 
-    def slabs(self, _: Kernels) -> Slabs:
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
         rows, columns = self.tensor.shape
         step = max(SLAB_VALUES // columns, 1)
         for start in range(0, rows, step):
@@ -72,15 +79,17 @@ class Vector(Stack):
     def section_bytes(self) -> tuple[int, ...]:
         return (4 * self.rows,)
 
-    def slabs(self, _: Kernels) -> Slabs:
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
         yield (self._read(0, self.rows, 1),)
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix(Stack):
-    """Quantised, as the values, steps and scales of kernels.h."""
+    """Quantised, as the planes, steps and scales of kernels.h, and then its input's balance."""
 
     bits: int
+    norm: StoredTensor | None = None
+    """The weight of the norm that its input comes from, if it comes from one."""
 
     @property
     def blocks(self) -> int:
@@ -89,20 +98,54 @@ class Matrix(Stack):
     @property
     def section_bytes(self) -> tuple[int, ...]:
         blocks = self.rows * self.blocks
-        return blocks * BLOCK * self.bits // 8, blocks, 4 * self.rows
+        planes = [blocks * BLOCK * self.bits // 8 // PLANES] * PLANES
+        return *planes, blocks, 4 * self.rows, 4 * self.blocks * BLOCK
 
-    def slabs(self, kernels: Kernels) -> Slabs:
-        width = self.blocks * BLOCK
-        step = 2 * padded(SLAB_VALUES // width // 2 + 1)
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
+        balance = self._balance(measured.get(self))
+        step = 2 * padded(SLAB_VALUES // len(balance) // 2 + 1)
         for start in range(0, self.rows, step):
-            slab = self._read(start, min(start + step, self.rows), width)
+            slab = self._read(start, min(start + step, self.rows), len(balance))
+            slab /= balance
             try:
-                yield kernels.pack(slab, self.bits)
+                planes, steps, scales = kernels.pack(slab, self.bits)
             except ValueError as error:
                 raise ModelError(f"{self.parts[0].file} holds {error}; {REFETCH}") from None
+            yield *planes, steps, scales, balance[:0] if start else balance
+
+    def _balance(self, measured: NDArray[np.float64] | None) -> NDArray[np.float32]:
+        """For each column, a factor that moves size from the weights to the inputs.
+
+        A block's error grows with the length of its weights times that of its inputs, which is
+        least where the two are in proportion. Models pair their largest inputs with their smallest
+        weights, so this gains much. Where inputs were not measured, the norm stands in for them.
+        """
+        width = self.blocks * BLOCK
+        with np.errstate(all="ignore"):  # What is not finite is refused later.
+            inputs = np.ones(width)
+            if measured is not None:
+                inputs[:] = measured + np.median(measured) / 2  # Quiet there, maybe not elsewhere.
+            elif self.norm:
+                inputs[:] = _read_stacked((self.norm,), 0, width, 1)[:, 0] ** 2
+            # Of several parts, the last (values, or what a gate lets through) matters most.
+            weights = _column_squares(self.parts[-1], width)
+            return ((_relative(weights) / _relative(inputs)) ** 0.25).astype(np.float32)
 
 
 Weight = Table | Vector | Matrix
+
+
+def _column_squares(tensor: StoredTensor, width: int) -> NDArray[np.float64]:
+    total = np.zeros(width)
+    for start in range(0, tensor.shape[0], 4 * BLOCK):
+        rows = _read_stacked((tensor,), start, start + 4 * BLOCK, width)
+        total += np.einsum("ij,ij->j", rows, rows)
+    return total
+
+
+def _relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """As multiples of their mean, kept from zero: a dead column must not unbalance its block."""
+    return np.asarray(np.maximum(squares / (squares.mean() or 1), 1e-3))
 
 
 def _item_bytes(tensor: StoredTensor) -> int:
