@@ -1,9 +1,13 @@
 """The models and the text that are measured."""
 
 import functools
+import itertools
+import random
+import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from wasmllm.models.directory import read_directory
 from wasmllm.models.tokenizer import Tokenizer
@@ -14,12 +18,15 @@ REPOSITORIES = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
 }
+END_TOKENS = (0, 1, 2)
+"""SmolLM2's control tokens."""
 PROSE = (Path(__file__).parent / "prose.txt").read_text("utf-8")
 
 
 @functools.cache
 def model_path(name: str) -> Path:
     """The directory of one of REPOSITORIES, downloaded on first use."""
+    disable_progress_bars()
     return Path(
         snapshot_download(
             REPOSITORIES[name],
@@ -32,3 +39,32 @@ def model_path(name: str) -> Path:
 @functools.cache
 def tokenizer(name: str) -> Tokenizer:
     return Tokenizer(read_directory(model_path(name)))
+
+
+def prose_tokens(count: int, start: int = 0) -> list[int]:
+    """Of the tokenizer that the three generators share."""
+    tokens = itertools.cycle(tokenizer("135M").encode(PROSE))
+    return list(itertools.islice(tokens, start, start + count))
+
+
+class Prompts:
+    """Each begins with a word of its own, so that no cache can answer any part of it."""
+
+    def __init__(self) -> None:
+        words = (tokenizer("135M").decode([token]) for token in itertools.count(1000))
+        self._words = (word for word in words if re.fullmatch(" [a-z]+", word))
+        self._prose = prose_tokens(8192)
+        self._random = random.Random(0)
+
+    def take(self, tokens: int) -> str:
+        """Text of that many tokens, give or take one."""
+        start = self._random.randrange(2000)
+        return next(self._words) + tokenizer("135M").decode(self._prose[start : start + tokens - 1])
+
+
+def mixed_texts(count: int) -> list[str]:
+    """Different runs of 3 to 120 words, most of them short."""
+    words, generator = PROSE.split(), random.Random(0)
+    lengths = [round(3 * 40 ** generator.random()) for _ in range(count)]
+    starts = generator.sample(range(len(words) - 120), count)
+    return [" ".join(words[at : at + length]) for at, length in zip(starts, lengths, strict=True)]

@@ -1,0 +1,84 @@
+"""Embeddings beside ONNX Runtime."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import onnxruntime
+import tokenizers
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+from benchmarks.harness import Bench, Result, seconds
+from benchmarks.host import model, serve
+from benchmarks.inputs import mixed_texts, model_path
+
+Embed = Callable[[Sequence[str]], NDArray[np.float32]]
+
+QUERY = "How do bees tell each other where the flowers are?"
+
+
+class Onnx:
+    """Tokenises, sorts by length, pads each batch and pools, all in the caller's process."""
+
+    def __init__(self, file: str, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # Its threads spin while it works, and must not go on doing so in our turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self._tokenizer = tokenizers.Tokenizer.from_file(
+            str(model_path("MiniLM") / "tokenizer.json")
+        )
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(256)
+
+    def embed(self, texts: Sequence[str], batch_size: int) -> NDArray[np.float32]:
+        encoded = [self._tokenizer.encode(text).ids for text in texts]
+        order = sorted(range(len(texts)), key=lambda index: len(encoded[index]))
+        vectors = np.empty((len(texts), 384), np.float32)
+        for start in range(0, len(order), batch_size):
+            batch = order[start : start + batch_size]
+            ids = np.zeros((len(batch), len(encoded[batch[-1]])), np.int64)
+            for row, index in zip(ids, batch, strict=True):
+                row[: len(encoded[index])] = encoded[index]
+            mask = (ids > 0).astype(np.int64)
+            feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+            states = self._session.run(None, feed)[0]
+            vectors[batch] = (mask[:, None].astype(np.float32) @ states)[:, 0]
+        return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+
+    def at_its_fastest(self, texts: Sequence[str]) -> Embed:
+        ways = [functools.partial(self.embed, batch_size=size) for size in (4, 8, 16, 32)]
+        return min(ways, key=lambda embed: seconds(lambda: embed(texts)))
+
+
+def run(bench: Bench) -> Iterator[Result]:
+    texts = mixed_texts(192)
+    exact = Onnx("model.onnx", bench.threads).at_its_fastest(texts)
+    quantized = Onnx("model_quantized.onnx", bench.threads).at_its_fastest(texts)
+    names = "ONNX Runtime float32", "ONNX Runtime int8"
+    with serve(bench, {"MiniLM": model("MiniLM")}) as host:
+        ours = functools.partial(host.embed, "MiniLM")
+        for work, batch, repeats, target in (
+            ("192 texts of mixed lengths", texts, 1, 1.5),
+            ("One short query", [QUERY], 100, 1.0),
+        ):
+            sides = (
+                functools.partial(_rate, side, batch, repeats) for side in (ours, exact, quantized)
+            )
+            rates, *peers = bench.take_turns(*sides)
+            for name, peer, at_least in zip(names, peers, (target, None), strict=True):
+                yield Result(
+                    f"{work}, MiniLM", "texts/s", rates, peer, name, at_least=at_least, charted=True
+                )
+
+        reference = exact(texts)
+        worst = [float((side(texts) * reference).sum(axis=1).min()) for side in (ours, quantized)]
+    yield Result("Worst cosine to float32", "", worst[:1], at_least=0.999)
+    yield Result(f"The same for {names[1]}", "", worst[1:])
+
+
+def _rate(embed: Embed, texts: Sequence[str], repeats: int) -> float:
+    return len(texts) * repeats / seconds(lambda: [embed(texts) for _ in range(repeats)])
