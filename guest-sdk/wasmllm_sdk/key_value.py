@@ -1,10 +1,11 @@
 """Key-value stores, which outlive a request. A write is on disk when its call returns."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, Self
 
 from wasmllm_sdk import _host
-from wasmllm_sdk._bindings.imports import keyvalue_atomics, keyvalue_store
+from wasmllm_sdk._bindings.imports import keyvalue_atomics, keyvalue_batch, keyvalue_store
 
 __all__ = ["KeyValueError", "Store", "open"]
 
@@ -46,6 +47,12 @@ class Store:
     def set(self, key: str, value: bytes | str) -> None:
         """A string is stored as UTF-8."""
         self._bucket.set(_host.text(key, "a key"), _host.data(value, "a value"))
+
+    @_calls_host
+    def update(self, entries: Mapping[str, bytes | str]) -> None:
+        """Set all of these or none, in one write to the disk."""
+        pairs = [(_host.text(key, "a key"), _host.data(entries[key], "a value")) for key in entries]
+        keyvalue_batch.set_many(self._bucket, pairs)
 
     def get_json(self, key: str, default: Any = None) -> Any:
         stored = self.get(key)

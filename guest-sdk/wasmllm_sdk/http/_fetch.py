@@ -82,7 +82,7 @@ def send(request: Request, timeout: float) -> Response:
     if isinstance(outcome.value, Err):
         raise _exception(outcome.value.value)
     incoming = outcome.value.value
-    headers = _wire.read_headers(incoming.headers())
+    headers = _wire.read_headers(incoming)
     return Response(_read(incoming), status=incoming.status(), headers=headers)
 
 

@@ -5,12 +5,14 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from functools import cached_property
 from typing import TypeVar
 
 from wasmllm_sdk import llm
 from wasmllm_sdk._bindings import Ok
 from wasmllm_sdk._bindings.imports import http_types
 from wasmllm_sdk.http import _wire
+from wasmllm_sdk.http._headers import Headers
 from wasmllm_sdk.http._messages import HttpError, Request, Response
 
 Answer = Callable[[Request], Response]
@@ -55,7 +57,7 @@ def _serve(
     handle: Answer, incoming: http_types.IncomingRequest, outparam: http_types.ResponseOutparam
 ) -> None:
     try:
-        response = handle(_request(incoming))
+        response = handle(_Received(incoming))
         if not isinstance(response, Response):
             raise TypeError(f"a handler returns an http.Response, not {type(response).__name__}")
         outgoing, chunks = _begin(response)
@@ -68,16 +70,24 @@ def _serve(
         _wire.write_body(body, chunks)
 
 
-def _request(incoming: http_types.IncomingRequest) -> Request:
-    method = incoming.method()
-    name = method.value if isinstance(method, http_types.Method_Other) else None
-    headers = _wire.read_headers(incoming.headers())
-    return Request(
-        name or _wire.describe(method).upper(),
-        headers.get("spin-full-url") or incoming.path_with_query() or "/",
-        headers=headers,
-        body=_wire.read_body(incoming),
-    )
+class _Received(Request):
+    """Its headers cross from the host only if the app reads them."""
+
+    def __init__(self, incoming: http_types.IncomingRequest) -> None:
+        method, url = incoming.method(), incoming.path_with_query() or "/"
+        if (scheme := incoming.scheme()) and (authority := incoming.authority()):
+            url = f"{_name(scheme).lower()}://{authority}{url}"
+        super().__init__(_name(method), url, body=_wire.read_body(incoming))
+        self._incoming = incoming
+        del self.headers
+
+    @cached_property
+    def headers(self) -> Headers:  # type: ignore[override]
+        return _wire.read_headers(self._incoming)
+
+
+def _name(case: http_types.Method | http_types.Scheme) -> str:
+    return getattr(case, "value", None) or type(case).__name__.partition("_")[2].upper()
 
 
 def _begin(response: Response) -> tuple[http_types.OutgoingResponse, Iterable[bytes]]:

@@ -13,6 +13,8 @@ Body = str | bytes | Iterable[str | bytes]
 """A whole body, or pieces that are sent as they come."""
 
 _PARAMETER = "spin-path-match-"
+# urllib builds its table on first use. At import, that is once; later, it would be each request.
+unquote("%20")
 
 
 class HttpError(Exception):
@@ -54,10 +56,10 @@ class _Message:
                 yield chunk
 
     def text(self) -> str:
-        return self.body.decode("utf-8-sig", "replace")
+        return self.body.decode(errors="replace").removeprefix("\ufeff")
 
     def json(self) -> Any:
-        return json.loads(self.body)
+        return json.loads(self.text())
 
     def close(self) -> None:
         """Stop whatever makes a streamed body: a generator, a model or a server."""

@@ -15,11 +15,12 @@ from wasmllm_sdk.http._messages import HttpError, Response
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _FILE_CHUNK_BYTES = 64 << 10
 # Made at import, so that the table is built once, into the component.
-_MEDIA_TYPES = mimetypes.MimeTypes()
+_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]
+_ENCODER = json.JSONEncoder(default=dataclasses.asdict, allow_nan=False, separators=(",", ":"))
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, default=dataclasses.asdict, allow_nan=False, separators=(",", ":"))
+    return _ENCODER.encode(value)
 
 
 class JsonResponse(Response):
@@ -80,8 +81,7 @@ class FileResponse(Response):
         if not found:
             raise HttpError(404)
         super().__init__(_contents(file), headers=headers)
-        kind, packed = _MEDIA_TYPES.guess_type(file.name)
-        kind = kind if kind and not packed else "application/octet-stream"
+        kind = _MEDIA_TYPES.get(file.suffix.lower(), "application/octet-stream")
         charset = "; charset=utf-8" if kind.startswith("text/") else ""
         self.headers.setdefault("content-type", kind + charset)
         self.headers["content-length"] = str(file.stat().st_size)

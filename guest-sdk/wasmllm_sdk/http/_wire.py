@@ -7,7 +7,11 @@ from wasmllm_sdk._bindings import Err
 from wasmllm_sdk._bindings.imports import http_types, io_streams
 from wasmllm_sdk.http._headers import Headers
 
+Incoming = http_types.IncomingRequest | http_types.IncomingResponse
+
 _CHUNK_BYTES = 64 << 10
+# Compiled at import, which is kept in the component. What is cached later lasts for one request.
+_WORD = re.compile("[A-Z][a-z]*")
 _HOSTS_OWN = frozenset(
     {
         "connection",
@@ -28,8 +32,8 @@ class Disconnected(ConnectionError):
     """The other end takes no more of a body."""
 
 
-def read_headers(fields: http_types.Fields) -> Headers:
-    with fields:
+def read_headers(message: Incoming) -> Headers:
+    with message.headers() as fields:
         return Headers((name, value.decode(errors="replace")) for name, value in fields.entries())
 
 
@@ -41,7 +45,7 @@ def host_headers(headers: Headers) -> http_types.Fields:
         raise ValueError(f"the host refused a header ({describe(failure.value)})") from None
 
 
-def read_body(message: http_types.IncomingRequest | http_types.IncomingResponse) -> Iterator[bytes]:
+def read_body(message: Incoming) -> Iterator[bytes]:
     with message.consume() as body, body.stream() as stream:
         while True:
             try:
@@ -71,7 +75,7 @@ def write_body(body: http_types.OutgoingBody, chunks: Iterable[bytes]) -> None:
 
 def describe(case: object) -> str:
     """`ErrorCode_ConnectionRefused()` as `connection refused`."""
-    words = " ".join(re.findall("[A-Z][a-z]*", type(case).__name__.partition("_")[2])).lower()
+    words = " ".join(_WORD.findall(type(case).__name__.partition("_")[2])).lower()
     detail = getattr(case, "value", None)
     return f"{words}: {detail}" if isinstance(detail, str) else words
 

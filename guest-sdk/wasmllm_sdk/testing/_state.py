@@ -11,6 +11,7 @@ from wasmllm_sdk import sqlite
 from wasmllm_sdk._bindings import Err
 from wasmllm_sdk._bindings.imports import (
     keyvalue_atomics,
+    keyvalue_batch,
     keyvalue_store,
     spin_sqlite,
     spin_variables,
@@ -40,6 +41,7 @@ class FakeKeyValue(_Fake):
         super().__init__(
             (keyvalue_store, "open", lambda label: _Bucket(self.stores[label])),
             (keyvalue_atomics, "increment", _Bucket.increment),
+            (keyvalue_batch, "set_many", lambda bucket, pairs: bucket.update(pairs)),
         )
 
 
@@ -89,6 +91,7 @@ class _Bucket:
     def __init__(self, entries: dict[str, bytes]) -> None:
         self._entries = entries
         self.get, self.set, self.exists = entries.get, entries.__setitem__, entries.__contains__
+        self.update = entries.update
 
     def __enter__(self) -> None: ...
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 
 from wasmllm.config.models import Dtype, Quantize
-from wasmllm.config.runtime import DEFAULT_STATE_DIR, RuntimeConfig, load_runtime_config
+from wasmllm.config.runtime import DEFAULT_STATE_DIR, LOCAL_FILE, RuntimeConfig, load_runtime_config
 from wasmllm.logs import configure_logging
 
 Command = Callable[..., Any]
@@ -21,9 +21,12 @@ class ConfigFlags:
     state_dir: Path | None
     overrides: dict[str, str]
 
-    def load(self, default_state_dir: Path = DEFAULT_STATE_DIR) -> RuntimeConfig:
+    def load(
+        self, folder: Path = Path(), default_state_dir: Path = DEFAULT_STATE_DIR
+    ) -> RuntimeConfig:
+        """If no file was named, `folder` may hold one."""
         return load_runtime_config(
-            self.file,
+            self.file or (folder / LOCAL_FILE if (folder / LOCAL_FILE).is_file() else None),
             state_dir=self.state_dir,
             default_state_dir=default_state_dir,
             overrides=self.overrides,
@@ -37,7 +40,7 @@ def config_options(command: Command) -> Command:
         "--runtime-config-file",
         type=click.Path(path_type=Path),
         envvar="WASMLLM_RUNTIME_CONFIG_FILE",
-        help="The TOML file that maps model names and sets limits.",
+        help=f"The TOML file that maps model names and sets limits [default: {LOCAL_FILE}].",
     )
     @click.option(
         "--state-dir", type=click.Path(path_type=Path), help="Where state lives [default: .spin]."

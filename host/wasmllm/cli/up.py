@@ -1,70 +1,114 @@
 """`wasmllm up`."""
 
 import logging
-from contextlib import closing
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
 from wasmllm import http
-from wasmllm.backends import open_backend
-from wasmllm.capabilities.llm import INTERFACES, LlmCapability
+from wasmllm.apps import seeding
+from wasmllm.apps.build_commands import build_app
+from wasmllm.apps.deployment import Deployment, Settings
+from wasmllm.apps.variables import read_flags
+from wasmllm.cli.admin import admin_option
+from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
+from wasmllm.cli.assignments import assignments
+from wasmllm.cli.granted_models import describe_model, summary
 from wasmllm.cli.options import ConfigFlags, config_options
-from wasmllm.config.schema import read_toml
+from wasmllm.cli.progress import pull_with_progress
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.errors import ModelError
+from wasmllm.models.catalog import ModelSource
+from wasmllm.telemetry import open_service
 
 logger = logging.getLogger(__name__)
 
 
-def _read_app(path: Path, llm: LlmCapability) -> http.App:
-    manifest = read_toml(path)
-    name = manifest["application"]["name"]
-
-    def handler(component: str, table: dict[str, Any]) -> http.Handler:
-        hosts = table.get("allowed_outbound_hosts", [])
-        return http.Handler(
-            component,
-            path.parent / table["source"],
-            environment=table.get("environment", {}),
-            files={
-                f"{mount['destination']}/{file.relative_to(path.parent / mount['source'])}": file
-                for mount in table.get("files", [])
-                for file in (path.parent / mount["source"]).rglob("*")
-                if file.is_file() and not file.is_symlink()
-            },
-            allows=lambda url: f"{url.scheme}://{url.netloc.decode()}" in hosts,
-            allows_self="http://self" in hosts,
-            interfaces=INTERFACES,
-            provide=lambda guest: llm.provide(guest, name, table.get("ai_models", [])),
-        )
-
-    handlers = {key: handler(key, table) for key, table in manifest["component"].items()}
-    triggers = manifest["trigger"]["http"]
-    return http.App(name, [http.Route(t["route"], handlers[t["component"]]) for t in triggers])
-
-
 @click.command()
-@click.option(
-    "-f",
-    "--from",
-    "manifests",
-    type=click.Path(path_type=Path),
-    multiple=True,
-    default=["spin.toml"],
-    show_default=True,
-    help="An app's manifest. May be repeated; each app is its own tenant.",
-)
+@manifests_option
 @click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:3000", show_default=True)
+@click.option("--build", is_flag=True, help="First run the components' build commands.")
+@variables_option
+@click.option(
+    "-e",
+    "--env",
+    "environment",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=assignments,
+    help="Give every component an environment variable. May be repeated.",
+)
+@click.option(
+    "--key-value",
+    "entries",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=assignments,
+    help="First set a key of the default store. May be repeated.",
+)
+@click.option(
+    "--sqlite",
+    "scripts",
+    metavar="SQL|@FILE[:LABEL]",
+    multiple=True,
+    help="First run SQL, by default on the default database. May be repeated.",
+)
+@admin_option
 @config_options
-def up(manifests: tuple[Path, ...], listen: str, flags: ConfigFlags) -> None:
-    """Serve HTTP apps."""
-    config = flags.load(manifests[0].parent / ".spin")
-    limits = config.tables.limits
-    with http.listen(listen) as listener, closing(open_backend(config)) as backend:
-        llm = LlmCapability(backend, config)
-        with http.Host([_read_app(path, llm) for path in manifests], limits) as host:
-            url = http.url_of(listener)
-            for line in host.describe(url):
-                logger.info("  %s", line)
-            logger.info("Serving %s", url)
-            http.serve({listener: host}, limits)
+def up(
+    paths: tuple[Path, ...],
+    listen: str,
+    build: bool,
+    variables: tuple[str, ...],
+    environment: dict[str, str],
+    entries: dict[str, str],
+    scripts: tuple[str, ...],
+    admin_listen: str | None,
+    flags: ConfigFlags,
+) -> None:
+    """Serve HTTP apps. They share the models, each as a tenant with its own state."""
+    manifests = load_manifests(paths)
+    config = load_config(flags, manifests)
+    settings, limits = Settings(read_flags(variables), environment), config.tables.limits
+    for manifest in manifests if build else ():
+        build_app(manifest)
+    deployment = Deployment(manifests, config, settings)
+    for notice in deployment.notices:
+        logger.warning("%s", notice)
+    with http.listen(listen) as listener:
+        _fetch_models(config, deployment.models)
+        with (
+            open_service(config, admin_listen, granted_names=True) as service,
+            http.Host(
+                deployment.apps, limits, service.observe_request, service.observe_guest
+            ) as host,
+            deployment.running(service.backend),
+        ):
+            seeding.set_keys(deployment, entries)
+            seeding.run_scripts(deployment, scripts)
+            _announce(host, http.url_of(listener), config, deployment.models)
+            http.serve({listener: host, **service.admin_site}, limits)
+
+
+def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
+    """Now and in sight, or the first request would spend its time on a download."""
+    for name in names:
+        if (model := describe_model(config, name)).state == "not-downloaded":
+            logger.info("Downloading %s for %s (only once)", model.source, name)
+            try:
+                pull_with_progress(model.source, ModelSource(hub=model.source).directory)
+            except ModelError as error:
+                logger.warning("%s: %s", name, error)
+
+
+def _announce(host: http.Host, url: str, config: RuntimeConfig, names: Sequence[str]) -> None:
+    models = [describe_model(config, name) for name in names]
+    for model in models:
+        if model.problem:  # The app's other routes may do without it.
+            logger.warning("%s", summary(model))
+    usable = [summary(model) for model in models if not model.problem]
+    for heading, lines in (("Models:", usable), ("Routes:", host.describe(url))):
+        for line in [heading, *(f"  {line}" for line in lines)] if lines else ():
+            logger.info("%s", line)
+    logger.info("Serving %s", url)

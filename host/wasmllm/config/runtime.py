@@ -1,20 +1,41 @@
 """The runtime config: a superset of Spin's file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from wasmllm.config.compute import Compute, LocalCompute
+from wasmllm.config.compute import Compute, LocalCompute, RayCompute
 from wasmllm.config.limits import Limits
 from wasmllm.config.models import ModelSettings
-from wasmllm.config.schema import Table, convert, read_toml
+from wasmllm.config.schema import Count, Table, convert, read_toml
+from wasmllm.config.spin_tables import (
+    KeyValueStore,
+    LocalDatabase,
+    SqliteDatabase,
+    VariablesProvider,
+)
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ConfigError
 
 DEFAULT_STATE_DIR = Path(".spin")
+LOCAL_FILE = "wasmllm.toml"
+"""The runtime config that a command reads, from the app's folder, when it is given none."""
+
+_UNSERVED_PROTOCOL = "guests can reach only HTTP servers"
+_UNREAD = {
+    "log_dir": "guests' output goes to the host's log, on stderr",
+    "client_tls": "requests carry no client certificate; SSL_CERT_FILE can name other roots",
+    "outbound_http": "see `limits.max_outbound_requests`",
+    "outbound_networking": "see `limits.max_outbound_requests`",
+    "outbound_mqtt": _UNSERVED_PROTOCOL,
+    "outbound_mysql": _UNSERVED_PROTOCOL,
+    "outbound_pg": _UNSERVED_PROTOCOL,
+    "outbound_redis": _UNSERVED_PROTOCOL,
+}
+"""Spin's keys that are only reported, with what holds in their place."""
 
 
 class Tables(Table):
@@ -25,6 +46,11 @@ class Tables(Table):
     models: dict[str, ModelSettings] = {}  # noqa: RUF012 - msgspec copies empty defaults
     tenants: dict[str, TenantSettings] = {}  # noqa: RUF012
     limits: Limits = Limits()
+    max_instance_memory: Count | None = None
+    """Spin's name for `limits.instance_memory_mib`, in bytes."""
+    key_value_store: dict[str, KeyValueStore] = {}  # noqa: RUF012
+    sqlite_database: dict[str, SqliteDatabase] = {}  # noqa: RUF012
+    variables_provider: tuple[VariablesProvider, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +62,11 @@ class RuntimeConfig:
     state_dir: Path = field(default_factory=DEFAULT_STATE_DIR.absolute)
     overrides: Mapping[str, str] = field(default_factory=dict)
     """Model keys given as flags; they apply to every model."""
+    file: Path | None = None
+    state_dir_is_chosen: bool = False
+    """If not, each app keeps its state beside its manifest."""
+    notices: tuple[str, ...] = ()
+    """A sentence for each of Spin's keys that is not honoured."""
 
     def resolve(self, path: str) -> Path:
         """A path from the file, where relative means relative to the file."""
@@ -44,7 +75,7 @@ class RuntimeConfig:
     @property
     def models_dir(self) -> Path:
         compute = self.tables.llm_compute
-        if isinstance(compute, LocalCompute) and compute.models_dir is not None:
+        if isinstance(compute, LocalCompute | RayCompute) and compute.models_dir is not None:
             return self.resolve(compute.models_dir)
         return self.state_dir / "ai-models"
 
@@ -66,13 +97,17 @@ def load_runtime_config(
     source = path or "the command line"
     data = read_toml(path) if path else {}
     _name_local_compute(data.get("llm_compute"))
-    tables = convert(data, Tables, source)
+    unread = {key: data.pop(key) for key in _UNREAD if key in data}
+    if "config_provider" in data and "variables_provider" not in data:
+        data["variables_provider"] = data.pop("config_provider")
+    tables = _with_spins_memory_limit(convert(data, Tables, source), data, source)
+    notices = tuple(_notices(tables, unread, source))
     convert(dict(overrides or {}), ModelSettings, "the command line")
     directory = path.absolute().parent if path else Path.cwd()
     if state_dir is None and tables.state_dir:
         state_dir = directory / Path(tables.state_dir).expanduser()
-    state_dir = (state_dir or default_state_dir).absolute()
-    config = RuntimeConfig(tables, directory, state_dir, overrides or {})
+    chosen, state_dir = state_dir is not None, (state_dir or default_state_dir).absolute()
+    config = RuntimeConfig(tables, directory, state_dir, overrides or {}, path, chosen, notices)
     for name in tables.models:
         if problem := _contradiction(config.model(name)):
             raise ConfigError(f"{source}: in `models.{name}`, {problem}")
@@ -82,6 +117,34 @@ def load_runtime_config(
 def _name_local_compute(table: Any) -> None:
     if isinstance(table, dict) and table.get("type", "local") == "local":
         table["type"] = "spin"
+
+
+def _with_spins_memory_limit(tables: Tables, data: dict[str, Any], source: Path | str) -> Tables:
+    if tables.max_instance_memory is None:
+        return tables
+    if "instance_memory_mib" in data.get("limits", {}):
+        raise ConfigError(
+            f"{source}: `max_instance_memory` and `limits.instance_memory_mib` are the same "
+            "limit; keep one"
+        )
+    mib = max(1, tables.max_instance_memory >> 20)
+    return structs.replace(tables, limits=structs.replace(tables.limits, instance_memory_mib=mib))
+
+
+def _notices(tables: Tables, unread: dict[str, Any], source: Path | str) -> Iterator[str]:
+    networking = unread.get("outbound_networking")
+    if isinstance(networking, dict) and networking.get("block_networks"):
+        # Refused, since guests could reach what the operator believes to be closed.
+        raise ConfigError(
+            f"{source}: `outbound_networking.block_networks` cannot be enforced; remove it, and "
+            "close those networks in a firewall or name exact `allowed_outbound_hosts`"
+        )
+    for key in unread:
+        yield f"{source}: `{key}` is not honoured: {_UNREAD[key]}"
+    for label, database in tables.sqlite_database.items():
+        if isinstance(database, LocalDatabase) and database.allow_attach_file:
+            key = f"sqlite_database.{label}.allow_attach_file"
+            yield f"{source}: `{key}` is not honoured: ATTACH is always denied"
 
 
 def _contradiction(model: ModelSettings) -> str | None:

@@ -1,0 +1,194 @@
+"""Which file holds each of an app's stores and databases. No two apps ever get the same one.
+
+Spin has one app for each state folder, so its files carry no app's name. Here the first app to use
+such a file is noted beside it as its owner, and any other gets its own under `apps/<name>/`.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+from wasmllm.capabilities.state import key_value
+from wasmllm.capabilities.state.database import Database
+from wasmllm.config.manifest import DEFAULT_NAME, Manifest
+from wasmllm.config.runtime import DEFAULT_STATE_DIR, RuntimeConfig
+from wasmllm.config.spin_tables import Unserved
+from wasmllm.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+Kind = Literal["key_value_store", "sqlite_database"]
+
+OTHER_APPS = "apps"
+_DEFAULT_FILES: dict[Kind, str] = {
+    "key_value_store": "sqlite_key_value.db",
+    "sqlite_database": "sqlite_db.db",
+}
+
+
+@dataclass(frozen=True)
+class Use:
+    app: str
+    kind: Kind
+    label: str
+
+
+class State:
+    """Making one checks the labels and touches no file; `open` fills `databases`."""
+
+    def __init__(self, manifests: Sequence[Manifest], config: RuntimeConfig) -> None:
+        self.databases: dict[Use, Database] = {}
+        self._config = config
+        self._manifests = {manifest.name: manifest for manifest in manifests}
+        self._wanted = {use: self._path(use) for each in manifests for use in _uses(each)}
+
+    def is_private(self, path: Path) -> bool:
+        """Whether a resolved path is, or holds only, state."""
+        return path.name == DEFAULT_STATE_DIR.name or any(
+            path.parent == file.parent
+            and (path.name.startswith(file.name) or path.name == OTHER_APPS)
+            for file in self._files
+        )
+
+    def open(self, stack: ExitStack) -> None:
+        users: defaultdict[Path, dict[str, Manifest]] = defaultdict(dict)
+        for use, wanted in self._wanted.items():
+            if wanted:
+                users[wanted][use.app] = self._manifests[use.app]
+        paths = {wanted: _share_out(wanted, list(users[wanted].values())) for wanted in users}
+        for use, wanted in self._wanted.items():
+            if wanted:
+                path = paths[wanted][use.app]
+            else:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
+            schema = key_value.SCHEMA if use.kind == "key_value_store" else ""
+            database = Database(path, self._config.tables.limits, schema)
+            self.databases[use] = stack.enter_context(closing(database))
+
+    def granted(self, app: str, kind: Kind, labels: Sequence[str]) -> dict[str, Database]:
+        return {label: self.databases[Use(app, kind, label)] for label in labels}
+
+    @cached_property
+    def _files(self) -> set[Path]:
+        """Also those that only an app which is not being served would use."""
+        tables = self._config.tables
+        named = (*tables.key_value_store.values(), *tables.sqlite_database.values())
+        paths = [self._config.resolve(path) for t in named if (path := getattr(t, "path", None))]
+        paths += [self._config.state_dir / name for name in _DEFAULT_FILES.values()]
+        return {Path(os.path.realpath(path)) for path in paths}
+
+    def _path(self, use: Use) -> Path | None:
+        """None for state that ends with the host."""
+        config, manifest = self._config, self._manifests[use.app]
+        settings = getattr(config.tables, use.kind).get(use.label)
+        table = f"[{use.kind}.{use.label}]"
+        if isinstance(settings, Unserved):
+            raise ConfigError(
+                f"{config.file}: `{table}` has the type `{settings.type}`, which is not served; "
+                'use `type = "spin"` with a `path`'
+            )
+        if settings is not None:
+            path = config.resolve(settings.path) if settings.path else None
+        elif use.label != "default":
+            raise ConfigError(
+                f"{manifest.path} uses `{use.label}`, which the runtime config does not define; "
+                f'add `{table}` to it, with `type = "spin"` and a `path`'
+            )
+        elif config.state_dir_is_chosen:
+            path = config.state_dir / _DEFAULT_FILES[use.kind]
+        elif config.tables.state_dir == "":
+            path = None
+        else:
+            path = manifest.directory / DEFAULT_STATE_DIR / _DEFAULT_FILES[use.kind]
+        return path and Path(os.path.realpath(path))
+
+
+def _uses(manifest: Manifest) -> Iterator[Use]:
+    for component in manifest.served.values():
+        yield from (Use(manifest.name, "key_value_store", x) for x in component.key_value_stores)
+        yield from (Use(manifest.name, "sqlite_database", x) for x in component.sqlite_databases)
+
+
+def _share_out(file: Path, users: Sequence[Manifest]) -> dict[str, Path]:
+    """The file that each of the apps that ask for `file` gets, by its name."""
+    paths = {
+        user.name: file.parent
+        / OTHER_APPS
+        / quote(user.name, safe="").replace(".", "%2E")
+        / file.name
+        for user in users
+    }
+    note = file.with_name(f"{file.name}.owner")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(file.parent):
+            unplaced = [user for user in users if not paths[user.name].exists()]
+            noted = _read_note(note)
+            if owner := _owner(file, noted, unplaced):
+                paths[owner.name] = file
+                if noted != (identity := _identity(file, owner)):
+                    _write_note(note, identity)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot keep state in {file.parent}: {error.strerror}; pass another --state-dir"
+        ) from None
+    for name, path in paths.items():
+        if not path.exists() and path != file and file.exists():
+            logger.warning("%s is not %s's, so that app's state is kept in %s", file, name, path)
+    return paths
+
+
+def _owner(file: Path, noted: list[str] | None, users: Sequence[Manifest]) -> Manifest | None:
+    if noted is not None:
+        # An app keeps its state when either its name or its manifest's place changes.
+        same = [user for user in users if user.name == noted[0]]
+        same += [user for user in users if _identity(file, user)[1] == noted[1]]
+        return next(iter(same), None)
+    if len(users) == 1:
+        return users[0]
+    spins_own = file.parent.parent / DEFAULT_NAME
+    return next((user for user in users if user.path.resolve() == spins_own), None)
+
+
+def _identity(file: Path, manifest: Manifest) -> list[str]:
+    return [manifest.name, os.path.relpath(manifest.path.resolve(), file.parent)]
+
+
+def _read_note(note: Path) -> list[str] | None:
+    if not note.exists():
+        return None
+    with suppress(ValueError, KeyError, TypeError):
+        written = json.loads(note.read_bytes())
+        return [written["app"], written["manifest"]]
+    raise ConfigError(f"{note} is damaged; delete it, and serve the app that owns the file alone")
+
+
+def _write_note(note: Path, identity: list[str]) -> None:
+    unfinished = note.with_name(f"{note.name}.new")
+    with unfinished.open("w") as file:
+        json.dump({"app": identity[0], "manifest": identity[1]}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(note)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Against a host that starts at the same moment. It leaves no lock file behind."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems cannot lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,44 @@
+"""`wasmllm check`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from wasmllm import http
+from wasmllm.apps.deployment import Deployment, Settings
+from wasmllm.apps.variables import read_flags
+from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
+from wasmllm.cli.granted_models import describe_model, summary
+from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+
+@click.command()
+@manifests_option
+@variables_option
+@config_options
+def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlags) -> None:
+    """Check apps' manifests, config, imports and models, without serving them."""
+    manifests = load_manifests(paths)
+    config = load_config(flags, manifests)
+    deployment = Deployment(manifests, config, Settings(read_flags(variables)))
+    for notice in deployment.notices:
+        logger.warning("%s", notice)
+    with http.Host(deployment.apps, deployment.limits) as host:
+        for line in host.describe("http://localhost:3000"):
+            click.echo(f"route {line}")
+        for name, handler in deployment.handlers.items():
+            # Toolchains import all that a world has, whether or not the app calls it.
+            unserved = {interface.partition("@")[0] for interface in host.unserved(handler)}
+            if unserved:
+                click.echo(f"imports of {name} that fail if called: {', '.join(sorted(unserved))}")
+    models = [describe_model(config, name) for name in deployment.models]
+    for model in models:
+        if not model.problem:
+            click.echo(f"model {summary(model)}")
+    if problems := [summary(model) for model in models if model.problem]:
+        raise ModelError("\n".join(problems))
+    click.echo("ok")

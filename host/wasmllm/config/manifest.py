@@ -1,0 +1,212 @@
+"""An app's manifest: either of Spin's versions, in one checked form."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wasmllm.config import manifest_tables as tables
+from wasmllm.config.manifest_tables import Component, RemoteSource, StaticResponse, Variable
+from wasmllm.config.schema import convert, read_toml, suggest
+from wasmllm.errors import ConfigError
+
+DEFAULT_NAME = "spin.toml"
+MAX_NAME_LENGTH = 128
+VARIABLE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
+
+_DIGEST = re.compile(r"sha256:[0-9a-fA-F]{64}")
+_HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+\n[^\x00-\x08\x0a-\x1f\x7f]*")
+_UNREAD = {
+    "tool": "it is for other tools",
+    "targets": "`wasmllm check` checks against this host alone",
+    "profile": "the component's own settings are used",
+    "dependencies": "components are not composed, so a call to one fails",
+    "dependencies_inherit_configuration": "components are not composed",
+}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    name: str
+    base: str
+    variables: Mapping[str, Variable]
+    components: Mapping[str, Component]
+    routes: Sequence[tuple[str, str | StaticResponse]]
+    """Each pattern, with its component's id or its response."""
+    notices: Sequence[str]
+    """A sentence for each key that is not honoured."""
+
+    @property
+    def directory(self) -> Path:
+        return self.path.absolute().parent
+
+    @property
+    def served(self) -> dict[str, Component]:
+        """The components that a route leads to."""
+        targets = (target for _, target in self.routes if isinstance(target, str))
+        return {target: self.components[target] for target in targets}
+
+
+def locate_manifest(path: Path) -> Path:
+    """`path` is the manifest or its folder."""
+    found = path / DEFAULT_NAME if path.is_dir() else path
+    if not found.exists():
+        raise ConfigError(
+            f"there is no manifest {found}; name one with `-f`, or make an app with `wasmllm new`"
+        )
+    return found
+
+
+def load_manifest(path: Path) -> Manifest:
+    path = locate_manifest(path)
+    if path.suffix == ".wasm":
+        raise ConfigError(f"{path} is a component; name the {DEFAULT_NAME} that gives it a route")
+    data = read_toml(path)
+    match str(data.get("spin_manifest_version", data.get("spin_version"))):
+        case "1":
+            manifest = _version_1(path, data)
+        case "2":
+            manifest = _version_2(path, data)
+        case _:
+            raise ConfigError(
+                f"{path} is not a Spin manifest of version 1 or 2; "
+                "begin it with `spin_manifest_version = 2`"
+            )
+    if problem := next(_problems(manifest), None):
+        raise ConfigError(f"{path}: {problem}")
+    return manifest
+
+
+def _version_1(path: Path, data: dict[str, Any]) -> Manifest:
+    written = convert(data, tables.Version1, path)
+    components, triggers = written.upgraded()
+    if len(components) < len(triggers):
+        raise ConfigError(f"{path}: two components have the same `id`; give each its own")
+    notices: list[str] = []
+    routes = _routes(path, "component[{}].trigger", triggers, components, notices)
+    notices += _component_notices(components)
+    base = written.trigger.base
+    return Manifest(path, written.name, base, written.variables, components, routes, notices)
+
+
+def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
+    written = convert({**data, "spin_manifest_version": 2}, tables.Version2, path)
+    app, components = written.application, dict(written.component)
+    settings = app.trigger.get("http", {})
+    base = convert(settings, tables.HttpSettings, path, "application.trigger.http").base
+    triggers = convert(
+        written.trigger.get("http", []), list[tables.HttpTrigger], path, "trigger.http"
+    )
+    notices = [
+        f"`{table}.{kind}` is not honoured: only HTTP triggers are served"
+        for table, kinds in (("trigger", written.trigger), ("application.trigger", app.trigger))
+        for kind in kinds
+        if kind != "http"
+    ]
+    routes = _routes(path, "trigger.http[{}]", triggers, components, notices)
+    notices += [*_unread("application", app), *_component_notices(components)]
+    return Manifest(path, app.name, base, written.variables, components, routes, notices)
+
+
+def _routes(
+    path: Path,
+    place: str,
+    triggers: Sequence[tables.HttpTrigger],
+    components: dict[str, Component],
+    notices: list[str],
+) -> list[tuple[str, str | StaticResponse]]:
+    """Inline components join `components`."""
+    routes: dict[str, str | StaticResponse] = {}
+    for index, trigger in enumerate(triggers):
+        key, target = place.format(index), trigger.static_response or trigger.component
+        if problem := _trigger_problem(trigger, components):
+            raise ConfigError(f"{path}: `{key}` {problem}")
+        assert target is not None
+        if isinstance(target, Component):
+            name = f"{trigger.id or f'http-trigger{index + 1}'}-component"
+            while name in components:
+                name = f"inline-{name}"
+            components[name], target = target, name
+        if not isinstance(trigger.route, str):
+            notices.append(
+                f"`{key}.route.private` is not honoured: components cannot call each other at "
+                "spin.internal, so nothing reaches this one"
+            )
+            continue
+        if trigger.route in routes:
+            notices.append(f"`{key}` repeats the route {trigger.route}, and replaces the earlier")
+        routes[trigger.route] = target
+    return list(routes.items())
+
+
+def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]) -> str | None:
+    if (trigger.component is None) == (trigger.static_response is None):
+        return "needs either a `component` or a `static_response`"
+    if isinstance(trigger.component, str) and trigger.component not in known:
+        remedy = suggest(trigger.component, known) if known else "add a table for it"
+        return f"names the component `{trigger.component}`, which is not defined; {remedy}"
+    if trigger.executor and trigger.executor.type == "wagi":
+        return "uses the `wagi` executor, which is not served; build a wasi:http 0.2 component"
+    if trigger.components or trigger.dependencies:
+        # Refused, since a middleware that is left out may be the one that checks passwords.
+        return "has `components` or `dependencies`, which are not served; compose them in the build"
+    for name, value in (trigger.static_response or StaticResponse()).headers.items():
+        if not _HEADER.fullmatch(f"{name}\n{value}"):
+            return f"has the malformed header {name!r}; a name is one word, and a value one line"
+    return None
+
+
+def _component_notices(components: Mapping[str, Component]) -> Iterator[str]:
+    for name, component in components.items():
+        yield from _unread(f"component.{name}", component)
+        if component.build and component.build.watch:
+            yield f"`component.{name}.build.watch` is not honoured: nothing watches for changes"
+
+
+def _unread(key: str, table: object) -> Iterator[str]:
+    for name, reason in _UNREAD.items():
+        if getattr(table, name, None):
+            yield f"`{key}.{name}` is not honoured: {reason}"
+
+
+def _problems(manifest: Manifest) -> Iterator[str]:
+    if not (manifest.name.strip() and manifest.name.isprintable()):
+        yield "the app's `name` is empty or holds a control character; give it a plain one"
+    if len(manifest.name) > MAX_NAME_LENGTH:
+        yield f"the app's `name` is over {MAX_NAME_LENGTH} characters; shorten it"
+    if not manifest.routes:
+        yield "it has no public HTTP route, and no other trigger is served; add `[[trigger.http]]`"
+    for name, variable in manifest.variables.items():
+        if variable.required and variable.default is not None:
+            yield f"`variables.{name}` is `required` and has a `default`; keep one"
+    tables_of_variables = [component.variables for component in manifest.components.values()]
+    for table in (manifest.variables, *tables_of_variables):
+        for name in table:
+            if not VARIABLE_NAME.fullmatch(name):
+                yield f"`{name}` cannot name a variable; write it in lower case, as in `api_key`"
+    for name, component in manifest.components.items():
+        if isinstance(component.source, RemoteSource) and (fault := _fault(component.source)):
+            yield f"the `source` of `{name}` {fault}"
+        if "\0" in "".join(_paths(component)):
+            yield f"a path or command of `{name}` holds a NUL character; remove it"
+
+
+def _fault(source: RemoteSource) -> str | None:
+    if source.registry or source.package or source.version:
+        return "is in a registry, which is not read; download it, or give its `url` and `digest`"
+    if not (source.url or "").lower().startswith(("http://", "https://")):
+        return "needs a `url` that begins with https:// or http://"
+    if not _DIGEST.fullmatch(source.digest or ""):
+        return "needs a `digest` of the form sha256:<64 hexadecimal digits>"
+    return None
+
+
+def _paths(component: Component) -> Iterator[str]:
+    if isinstance(component.source, str):
+        yield component.source
+    for mount in component.files:
+        yield mount if isinstance(mount, str) else mount.source + mount.destination
+    if component.build:
+        yield component.build.workdir + "".join(component.build.command)
