@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import asynccontextmanager, closing
 
 import pytest
 import uvicorn
@@ -9,6 +10,19 @@ from wasmllm.http.exchange import send_text
 
 class Bounded(connection.Connection):
     max_head_bytes = 1000
+    max_stall_seconds = 0.2
+
+
+@asynccontextmanager
+async def connect(app, sent):
+    config = uvicorn.Config(app, ws="none", log_config=None, timeout_keep_alive=600)
+    state, loop = uvicorn.Server(config).server_state, asyncio.get_running_loop()
+    async with await loop.create_server(lambda: Bounded(config, state, {}), "127.0.0.1") as server:
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        with closing(writer):
+            writer.write(sent)
+            async with asyncio.timeout(60):
+                yield reader
 
 
 async def talk(sent):
@@ -18,14 +32,8 @@ async def talk(sent):
         await asyncio.sleep(2 * connection.IDLE_SECONDS)
         await send_text(send, 200, "slow")
 
-    config = uvicorn.Config(app, ws="none", log_config=None, timeout_keep_alive=600)
-    state, loop = uvicorn.Server(config).server_state, asyncio.get_running_loop()
-    async with await loop.create_server(lambda: Bounded(config, state, {}), "127.0.0.1") as server:
-        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
-        writer.write(sent)
-        answer = await asyncio.wait_for(reader.read(), 60)
-        writer.close()
-        return answer
+    async with connect(app, sent) as reader:
+        return await reader.read()
 
 
 @pytest.mark.parametrize(
@@ -41,3 +49,21 @@ async def talk(sent):
 def test_a_connection_is_closed_when_idle_but_not_while_it_is_answered(monkeypatch, sent, answers):
     monkeypatch.setattr(connection, "IDLE_SECONDS", 0.2)
     assert asyncio.run(talk(sent)).count(b"slow") == answers
+
+
+def test_a_client_that_reads_nothing_is_dropped():
+    async def main():
+        dropped = asyncio.get_running_loop().create_future()
+
+        async def app(scope, _receive, send):
+            await send({"type": "http.response.start", "status": 200})
+            while not connection.Connection.of(scope).lost:
+                await send(
+                    {"type": "http.response.body", "body": bytes(1 << 20), "more_body": True}
+                )
+            dropped.set_result(True)
+
+        async with connect(app, b"GET / HTTP/1.1\r\n\r\n"):
+            return await dropped
+
+    assert asyncio.run(main())

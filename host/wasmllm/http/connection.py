@@ -17,6 +17,8 @@ _EXTENSION = "wasmllm.connection"
 
 class Connection(HttpToolsProtocol):
     max_head_bytes: int
+    max_stall_seconds: float
+    """How long a write may wait for a client that reads nothing."""
 
     @staticmethod
     def of(scope: Scope) -> "Connection":
@@ -36,12 +38,14 @@ class Connection(HttpToolsProtocol):
         """ASGI tells of a lost client only through `receive`, which is held up behind the body."""
         self._undelivered = 0
         self._idle: asyncio.TimerHandle | None = None
+        self._stall: asyncio.TimerHandle | None = None
         self._start_idling()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.lost = True
-        self._stop_idling()
+        _cancel(self._idle)
+        _cancel(self._stall)
         if self.on_lost:
             self.on_lost()
 
@@ -69,7 +73,7 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._undelivered = 0
-        self._stop_idling()
+        _cancel(self._idle)
         self.scope["extensions"] = {_EXTENSION: self}  # type: ignore[dict-item]
         super().on_headers_complete()
         self.headers = []  # Or trailers would join the headers, past any proxy that checked those.
@@ -86,6 +90,14 @@ class Connection(HttpToolsProtocol):
         if not self.pipeline or self.transport.is_closing():
             self._start_idling()
         super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stall = self.loop.call_later(self.max_stall_seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        _cancel(self._stall)
 
     def _refuse(self, status: HTTPStatus) -> None:
         """Hang up, with a status unless that could land inside another response."""
@@ -104,10 +116,11 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([line, *headers, b"", b""])
 
     def _start_idling(self) -> None:
-        self._stop_idling()
+        _cancel(self._idle)
         if not self.lost:
             self._idle = self.loop.call_later(IDLE_SECONDS, self.transport.abort)
 
-    def _stop_idling(self) -> None:
-        if self._idle:
-            self._idle.cancel()
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -67,6 +67,7 @@ def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
 
     class BoundedConnection(Connection):
         max_head_bytes = limits.headers_kib << 10
+        max_stall_seconds = limits.request_timeout_seconds
 
     config = uvicorn.Config(
         dispatch,
