@@ -59,7 +59,7 @@ class _TextShape:
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
-                {other["token"]: other["logprob"] for other in entry["top_logprobs"]}
+                {other["token"]: other["logprob"] for other in reversed(entry["top_logprobs"])}
                 for entry in entries
             ],
             "text_offset": offsets,

@@ -147,7 +147,7 @@ class _Exchange:
         finally:
             caller.deadline.expire()
             if self._step is not None and not self._step.done():
-                await asyncio.wait([asyncio.wrap_future(self._step)])
+                await asyncio.gather(asyncio.wrap_future(self._step), return_exceptions=True)
             if answer is not None and not isinstance(answer, dict):
                 self._context.run(answer.close)
 

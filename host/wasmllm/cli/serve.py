@@ -26,17 +26,24 @@ def serve(listen: str, allow_anonymous: bool, admin_listen: str | None, flags: C
 
     config = flags.load()
     keys = api.Keys(config)
-    with http.listen(listen) as listener:
-        is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not (keys.are_required or is_private or allow_anonymous):
-            raise ConfigError(
-                f"anyone who can reach {listen} could use the models; give a tenant `api_keys` or "
-                "`api_keys_env` in the runtime config, or pass --allow-anonymous"
-            )
-        with (
-            telemetry.open_service(config, admin_listen) as service,
-            closing(api.ModelServer(service, keys, config.tables.limits)) as server,
-        ):
-            log.info("Models: %s", ", ".join(service.backend.models()) or "none listed")
-            log.info("Serving %s", http.url_of(listener))
-            http.serve({listener: server, **service.admin_site}, config.tables.limits)
+    if not (keys.are_required or allow_anonymous or _is_loopback(listen)):
+        raise ConfigError(
+            f"anyone who can reach {listen} could use the models; give a tenant `api_keys` or "
+            "`api_keys_env` in the runtime config, or pass --allow-anonymous"
+        )
+    with (
+        http.listen(listen) as listener,
+        telemetry.open_service(config, admin_listen) as service,
+        closing(api.ModelServer(service, keys, config.tables.limits)) as server,
+    ):
+        log.info("Models: %s", ", ".join(service.backend.models()) or "none listed")
+        log.info("Serving %s", http.url_of(listener))
+        http.serve({listener: server, **service.admin_site}, config.tables.limits)
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in ("", "localhost")

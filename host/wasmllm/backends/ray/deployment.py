@@ -1,5 +1,6 @@
-"""One model as a Ray Serve application. The only module in a host that imports Ray."""
+"""One model as a Ray Serve application."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import logging
@@ -9,8 +10,8 @@ from urllib.parse import quote
 import msgspec
 import ray
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.exceptions import RayActorError, RayError
+from ray.serve.exceptions import BackPressureError, RayServeException, ReplicaUnavailableError
 
 from wasmllm.backends.ray.replica import Farewell, Replica
 from wasmllm.backends.relay import Report
@@ -31,8 +32,7 @@ _COUNTERS = ("cached_tokens", "preemptions", "loads", "failures")
 def join(address: str) -> Callable[[], None]:
     """Connect, unless the program that we are a plugin in has. Returns the way to leave."""
     if is_ours := not ray.is_initialized():
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        ray.init(address, namespace="serve", configure_logging=False, log_to_driver=False)
+        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
         # Requests go by handle. A Serve that is already running keeps its own options.
@@ -93,11 +93,20 @@ class Deployment:
                 f"every replica of `{self._name}` is full or still starting; try again",
                 _RETRY_SECONDS,
             ) from None
+        except (RayActorError, ReplicaUnavailableError):
+            log.warning("a replica of `%s` was lost", self._name)
         except (RayError, RayServeException) as error:
-            log.warning("a replica of `%s` failed with %s", self._name, type(error).__name__)
+            log.debug("Ray failed", exc_info=True)
+            raise InferenceError(
+                ErrorKind.RUNTIME,
+                f"Ray could not run `{self._name}` ({type(error).__name__}); see `serve status`, "
+                "and check that every node has this host's version of wasmllm",
+            ) from None
         finally:
             if farewell is None:
-                response.cancel()
+                # It raises again whatever kept the request from a replica.
+                with contextlib.suppress(RayError, RayServeException):
+                    response.cancel()
         if farewell is None:
             raise InferenceError(
                 ErrorKind.RUNTIME,
