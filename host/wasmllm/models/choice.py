@@ -1,5 +1,9 @@
 """What `auto` means: which runner, precision and device a model gets."""
 
+import functools
+import subprocess
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -42,7 +46,22 @@ class TorchChoice:
 Choice = NativeChoice | TorchChoice
 
 
-def choose(directory: ModelDirectory, precision: Precision) -> Choice:
+def torch_sees_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def a_worker_would_see_gpu() -> bool:
+    """For the host, which must not import torch."""
+    script = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return not subprocess.run([sys.executable, "-P", "-c", script], capture_output=True).returncode
+
+
+def choose(
+    directory: ModelDirectory, precision: Precision, sees_gpu: Callable[[], bool] = torch_sees_gpu
+) -> Choice:
     """Raises `ModelError` for explicit settings that cannot be honoured."""
     if isinstance(method := directory.config.get("quantization_config"), dict):
         raise ModelError(
@@ -52,7 +71,7 @@ def choose(directory: ModelDirectory, precision: Precision) -> Choice:
     generates = directory.kind == "generator"
     kv_cache_dtype = precision.kv_cache_dtype if generates else "auto"
     demand = _native_demand(precision, kv_cache_dtype)
-    device = _device(precision.device, on_cpu=demand is not None)
+    device = _device(precision.device, sees_gpu, on_cpu=demand is not None)
     setting = _obstacle(precision, device)
     obstacle = setting or native.uncovered(directory)
     if obstacle and demand:
@@ -91,16 +110,14 @@ def _obstacle(precision: Precision, device: str) -> str | None:
     return None
 
 
-def _device(name: str, *, on_cpu: bool) -> str:
+def _device(name: str, sees_gpu: Callable[[], bool], *, on_cpu: bool) -> str:
     if name in ("cpu", "cpu:0"):
         return "cpu"
     if name != "auto":
         return name
     if on_cpu or not any(Path(file).exists() for file in _GPU_DEVICE_FILES):
         return "cpu"
-    import torch
-
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return "cuda" if sees_gpu() else "cpu"
 
 
 def _dtype(directory: ModelDirectory, precision: Precision, device: str) -> str:

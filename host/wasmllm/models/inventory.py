@@ -9,7 +9,7 @@ from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
 from wasmllm.models import native
 from wasmllm.models.catalog import Catalog, ModelSource
-from wasmllm.models.choice import TorchChoice, choose
+from wasmllm.models.choice import TorchChoice, a_worker_would_see_gpu, choose
 from wasmllm.models.directory import Kind, read_directory
 
 MAX_NAME_BYTES = 200
@@ -53,7 +53,7 @@ def describe(config: RuntimeConfig, name: str) -> Entry:
         if source.awaits_download:
             return Entry(name, where, "not-downloaded")
         directory = read_directory(source.directory)
-        choice = choose(directory, config.model(name).precision)
+        choice = choose(directory, config.model(name).precision, a_worker_would_see_gpu)
         size = sum(file.stat().st_size for file in directory.weight_files)
         facts = directory.kind, directory.model_type, size, str(choice)
         reason = choice.why_not_native if isinstance(choice, TorchChoice) else None
