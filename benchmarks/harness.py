@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -19,7 +19,7 @@ class Result:
     ours: Sequence[float]
     peer: Sequence[float] = ()
     peer_name: str = ""
-    comparison: Literal["ratio", "difference"] = "ratio"
+    comparison: Literal["ratio", "difference", "none"] = "ratio"
     at_least: float | None = None
     at_most: float | None = None
     """The target for `figure`."""
@@ -27,8 +27,8 @@ class Result:
 
     @property
     def figures(self) -> list[float]:
-        """Each round's comparison with the peer, or our own sample where there is no peer."""
-        if not self.peer:
+        """Each round's comparison with the peer, or our own sample where there is none."""
+        if not self.peer or self.comparison == "none":
             return list(self.ours)
         pairs = zip(self.ours, self.peer, strict=True)
         return [a / b if self.comparison == "ratio" else a - b for a, b in pairs]
@@ -49,6 +49,8 @@ class Bench:
     threads: int
     scratch: Path
     """An empty directory that lasts as long as the section."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences to stand above the section's table."""
 
     def take_turns(self, *sides: Callable[[], T], warm_up: bool = True) -> list[list[T]]:
         """Each side's sample from each round. The order reverses every round, to cancel drift."""

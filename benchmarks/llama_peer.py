@@ -12,10 +12,11 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.gguf_file import write_gguf
 from benchmarks.harness import seconds
 from benchmarks.inputs import model_path
 from wasmllm.machine import cache_directory
-from wasmllm.models.directory import ModelDirectory, read_directory
+from wasmllm.models.directory import read_directory
 
 _MAX_BATCH = 2560
 
@@ -120,7 +121,7 @@ def _quantized_file(source: Path, quantization: str) -> Path:
     if not file.exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, "quantized.gguf")
-            _convert(read_directory(source), plain)
+            write_gguf(read_directory(source), plain)
             settings = llama_cpp.llama_model_quantize_default_params()
             settings.ftype = gguf.LlamaFileType[f"MOSTLY_{quantization}"]
             if llama_cpp.llama_model_quantize(
@@ -129,35 +130,3 @@ def _quantized_file(source: Path, quantization: str) -> Path:
                 raise RuntimeError(f"llama.cpp cannot quantise {source}")
             quantized.replace(file)
     return file
-
-
-def _convert(directory: ModelDirectory, file: Path) -> None:
-    """A Llama model in bfloat16, as GGUF. It needs no tokenizer, since it is fed ids."""
-    config = directory.config
-    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(file, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(key_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in directory.tensors.items():
-        values, target = tensor.read(), names.get_name(name, try_suffixes=(".weight",))
-        if values.ndim == 1:
-            writer.add_tensor(target, values)
-            continue
-        if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):
-            # llama.cpp rotates neighbouring values, where transformers rotates the two halves.
-            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2)
-        bits = (values.reshape(tensor.shape).view(np.uint32) >> 16).astype(np.uint16)
-        writer.add_tensor(target, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -3,7 +3,7 @@
 import platform
 import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -20,6 +20,7 @@ class Report:
     title: str
     conditions: str
     results: list[Result]
+    notes: list[str] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         # Sections may hand over numpy's numbers.
@@ -46,7 +47,11 @@ def markdown(reports: list[Report]) -> str:
             conditions = report.conditions
             parts.append(f"Measured on {conditions}.")
         head = ["| Work | Ours | Beside | Comparison (range) | Target |", "|---|---|---|---|---|"]
-        parts += [f"### {report.title}", "\n".join([*head, *map(table_row, report.results)])]
+        parts += [
+            f"### {report.title}",
+            *report.notes,
+            "\n".join([*head, *map(table_row, report.results)]),
+        ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -55,11 +60,11 @@ def table_row(result: Result) -> str:
     low, high = min(result.figures), max(result.figures)
     spread = f" ({_number(low)} to {_number(high)})" if len(result.ours) > 1 else ""
     suffix = "x" if result.peer and result.comparison == "ratio" else f" {result.unit}".rstrip()
-    if result.peer:
-        peer = f"{result.peer_name}: {_number(statistics.median(result.peer))}"
+    peer = f"{result.peer_name}: {_number(statistics.median(result.peer))}" if result.peer else ""
+    if result.peer and result.comparison != "none":
         cells = [ours, peer, f"**{_number(result.figure)}{suffix}**{spread}"]
     else:
-        cells = [ours + spread, "", ""]
+        cells = [ours + spread, peer, ""]
     bounds = (("≥", result.at_least), ("≤", result.at_most))
     target = ", ".join(f"{sign} {bound:g}{suffix}" for sign, bound in bounds if bound is not None)
     verdict = target and (f"{target}: met" if result.met else f"{target}: **missed**")

@@ -21,7 +21,7 @@ def run_section(name: str, rounds: int, file: Path) -> None:
     print(f"{name}: {report.title}", file=sys.stderr)
     file.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="wasmllm-bench-") as scratch:
-        for result in section.run(Bench(rounds, threads, Path(scratch))):
+        for result in section.run(Bench(rounds, threads, Path(scratch), report.notes)):
             print(table_row(result), file=sys.stderr)
             report.results.append(result)
             report.save(file)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import onnxruntime
@@ -10,8 +11,11 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
 from benchmarks.harness import Bench, Result, seconds
-from benchmarks.host import model, serve
-from benchmarks.inputs import mixed_texts, model_path
+from benchmarks.host import model, serve, write_config
+from benchmarks.inputs import PROSE, mixed_texts, model_path
+from wasmllm.backends import open_backend
+from wasmllm.config.runtime import load_runtime_config
+from wasmllm.inference import Deadline, EmbedRequest
 
 Embed = Callable[[Sequence[str]], NDArray[np.float32]]
 
@@ -55,30 +59,46 @@ class Onnx:
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    texts = mixed_texts(192)
-    exact = Onnx("model.onnx", bench.threads).at_its_fastest(texts)
-    quantized = Onnx("model_quantized.onnx", bench.threads).at_its_fastest(texts)
-    names = "ONNX Runtime float32", "ONNX Runtime int8"
-    with serve(bench, {"MiniLM": model("MiniLM")}) as host:
-        ours = functools.partial(host.embed, "MiniLM")
-        for work, batch, repeats, target in (
-            ("192 texts of mixed lengths", texts, 1, 1.5),
-            ("One short query", [QUERY], 100, 1.0),
-        ):
-            sides = (
-                functools.partial(_rate, side, batch, repeats) for side in (ours, exact, quantized)
+    bench.notes.append(f"The peer is ONNX Runtime {onnxruntime.__version__}.")
+    texts, models = mixed_texts(192), {"MiniLM": model("MiniLM")}
+    peers = {
+        "ONNX Runtime float32": Onnx("model.onnx", bench.threads).at_its_fastest(texts),
+        "ONNX Runtime int8": Onnx("model_quantized.onnx", bench.threads).at_its_fastest(texts),
+    }
+    exact, quantized = peers.values()
+
+    def compare(
+        work: str, ours: Embed, batch: Sequence[str], target: float | None
+    ) -> Iterator[Result]:
+        sides = (functools.partial(_rate, side, batch) for side in (ours, exact, quantized))
+        rates, *theirs = bench.take_turns(*sides)
+        for name, peer, at_least in zip(peers, theirs, (target, None), strict=True):
+            yield Result(
+                work, "texts/s", rates, peer, name, at_least=at_least, charted=bool(at_least)
             )
-            rates, *peers = bench.take_turns(*sides)
-            for name, peer, at_least in zip(names, peers, (target, None), strict=True):
-                yield Result(
-                    f"{work}, MiniLM", "texts/s", rates, peer, name, at_least=at_least, charted=True
-                )
 
-        reference = exact(texts)
-        worst = [float((side(texts) * reference).sum(axis=1).min()) for side in (ours, quantized)]
-    yield Result("Worst cosine to float32", "", worst[:1], at_least=0.999)
-    yield Result(f"The same for {names[1]}", "", worst[1:])
+    with serve(bench, models) as host:
+        ours = functools.partial(host.embed, "MiniLM")
+        yield from compare("192 texts of mixed lengths, MiniLM", ours, texts, 1.5)
+        yield from compare("One short query, MiniLM", ours, [QUERY], 1.0)
+        words = sorted(set(PROSE.split()))
+        for title, batch in (("the 192 texts", texts), (f"{len(words)} single words", words)):
+            reference = exact(batch)
+            mine, its = (
+                [float((side(batch) * reference).sum(axis=1).min())] for side in (ours, quantized)
+            )
+            work = f"Worst cosine to float32 of {title}"
+            yield Result(work, "", mine, its, "ONNX Runtime int8", "none", at_least=0.999)
+
+    with closing(open_backend(load_runtime_config(write_config(bench, models)))) as backend:
+
+        def direct(batch: Sequence[str]) -> NDArray[np.float32]:
+            request = EmbedRequest(model="MiniLM", tenant="benchmark", texts=tuple(batch))
+            return backend.embed(request, Deadline()).vectors
+
+        yield from compare("One short query, without HTTP and a guest", direct, [QUERY], None)
 
 
-def _rate(embed: Embed, texts: Sequence[str], repeats: int) -> float:
+def _rate(embed: Embed, texts: Sequence[str]) -> float:
+    repeats = max(50 // len(texts), 1)
     return len(texts) * repeats / seconds(lambda: [embed(texts) for _ in range(repeats)])

@@ -1,7 +1,7 @@
 """Generation beside llama.cpp."""
 
 import functools
-import sys
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -53,7 +53,7 @@ TABLE: dict[tuple[str, native.Quantize], list[tuple[Work, float]]] = {
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    print(system_info(), file=sys.stderr)
+    bench.notes.append(f"The peer is {system_info()}.")
     prompts = Prompts()
     models = {f"{name}-{quantize}": model(name, quantize=quantize) for name, quantize in TABLE}
     with serve(bench, models) as host:
@@ -132,10 +132,11 @@ def _fastest_settings(
 ) -> tuple[bool, bool]:
     """Whether llama.cpp does such work faster with flash attention, and with a unified cache."""
     trial = Work("", kind, prompt, 0 if kind == "prefill" else 8)
+    tries = 1 if (kind, prompt) == ("prefill", LONG_PREFILL.prompt) else 3
 
     def rate(settings: tuple[bool, bool]) -> float:
         with _peer("135M", "Q8_0", trial, threads, settings) as peer:
-            return max(peer() for _ in range(1 if trial == replace(LONG_PREFILL, title="") else 3))
+            return max(peer() for _ in range(tries))
 
     caches = (False, True) if kind == "streams" else (False,)
     return max(((flash, unified) for flash in (True, False) for unified in caches), key=rate)
@@ -144,7 +145,7 @@ def _fastest_settings(
 def _bandwidth_share(bench: Bench, decode: Callable[[], float]) -> Result:
     """The weights that a step must read, beside the faster of two ways to read as many bytes."""
     tensors = read_directory(model_path("360M")).tensors.values()
-    size = sum(np.prod(tensor.shape) for tensor in tensors).item() * 33 // 32
+    size = sum(math.prod(tensor.shape) for tensor in tensors) * 33 // 32
     memory = np.ones((size // 4 // 4096, 4096), np.float32)
 
     def read() -> float:

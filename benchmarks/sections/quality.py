@@ -43,4 +43,4 @@ def run(bench: Bench) -> Iterator[Result]:
                     100 * (loss.perplexity_ratio - 1) for loss in (ours, theirs)
                 ],
             }.items():
-                yield Result(f"… {title}", "%", [mine], [its], "llama.cpp", "difference")
+                yield Result(f"… {title}", "%", [mine], [its], "llama.cpp", "none")

@@ -18,7 +18,7 @@ def handle(request: http.Request) -> http.Response:
 def generate(model: str, prompt: Any, banned: list[int], **options: Any) -> Iterator[str]:
     """The text as it comes, then a NUL and the token counts."""
     bias = dict.fromkeys(banned, -100.0) | dict.fromkeys(options.pop("forced", ()), 100.0)
-    with llm.stream(model, prompt, **options | {"logit_bias": bias}) as stream:
+    with llm.stream(model, prompt, logit_bias=bias, **options) as stream:
         yield from stream
     usage = stream.close().usage
     yield "\0" + json.dumps([usage.prompt_token_count, usage.generated_token_count])
