@@ -140,7 +140,7 @@ def test_spins_own_outbound_interface(server, site):
     assert site.requests[-1][::3] == ("PUT", b"body")
     assert evaluate(server, spins_request, "/own")[2] == b"own route"
     assert evaluate(server, spins_request, f"{site.url}/cut") == "REQUEST_ERROR"
-    assert evaluate(server, spins_request, "http://[") == "INVALID_URL"
+    assert evaluate(server, spins_request, site.url.replace("http", "ftp")) == "INVALID_URL"
 
 
 def test_no_request_reaches_a_host_that_was_not_granted(server, site, closed):

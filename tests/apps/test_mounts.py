@@ -11,7 +11,14 @@ from wasmllm.apps.mounts import Mounts
 from wasmllm.config.manifest_tables import Component, Placement
 from wasmllm.errors import ConfigError
 
-FILES = ["a.txt", "web/é b.html", "web/.hidden", "web/js/x.js", "web/js/x.map", "web/js/old/a.txt"]
+FILES = [
+    "a.txt",
+    "web/é\u202fb.html",
+    "web/.hidden",
+    "web/js/x.js",
+    "web/js/x.map",
+    "web/js/old/a.txt",
+]
 
 
 def fill(root):
@@ -90,7 +97,7 @@ def test_no_link_leads_out_of_its_mount(root, files):
 def test_a_link_reaches_nothing_that_is_private_or_excluded(root):
     (root / "old").symlink_to("web/js/old")
     (root / "script").symlink_to("web/js/x.js")
-    (root / "page").symlink_to("web/é b.html")
+    (root / "page").symlink_to("web/é\u202fb.html")
     mounts = mount(root, "**/*", private=["js"], exclude=["web/*.html"])
     assert set(mounts.files) == {"/a.txt", "/web/.hidden"}
     assert set(mount(root, "a.txt", private=["a.txt"]).files) == {"/a.txt"}

@@ -13,8 +13,9 @@ from tests.support.http_scripts import evaluate
 from tests.support.server import start
 from tests.support.tiny_models import tiny_model
 from wasmllm.apps.scaffold import create_app
+from wasmllm.building import build_guest
 from wasmllm.config.manifest import load_manifest
-from wasmllm.errors import ConfigError
+from wasmllm.errors import ComponentError, ConfigError
 from wasmllm.machine import cache_directory
 
 
@@ -92,3 +93,13 @@ def test_up_fetches_the_model_of_the_apps_own_config(tmp_path):
         with start("up", cwd=tmp_path, env=environment) as server:
             assert ("model.safetensors", 0) in hub.downloads
             assert evaluate(server, count) == 3
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [("http", "no entry point.*@http.handler"), ("sqlite", "only an HTTP app has")],
+)
+def test_an_app_without_a_handler_is_told_so(tmp_path, module, message):
+    (tmp_path / "app.py").write_text(f"from wasmllm_sdk import {module}")
+    with pytest.raises(ComponentError, match=message):
+        build_guest(tmp_path / "app.py", tmp_path / "app.wasm")

@@ -82,6 +82,11 @@ def test_files_as_people_save_them(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path, VERSION_2)
 
 
+def test_a_name_may_hold_any_visible_text(tmp_path):
+    name = "Sona\u00a0\U0001f469\u200d\U0001f527"
+    assert load(tmp_path, VERSION_2.replace("café", name)).name == name
+
+
 def test_inline_components_and_static_responses(tmp_path):
     more = """
     [[trigger.http]]

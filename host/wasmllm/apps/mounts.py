@@ -13,6 +13,7 @@ MAX_ENTRIES = 200_000
 MAX_DEPTH = 64
 
 _GLOB = re.compile(r"[*?\[]")
+_UNDECODED = re.compile(r"[\udc80-\udcff]")
 _EVERYTHING = ("**",)
 _SHOWN_PATHS = 3
 
@@ -117,7 +118,7 @@ class Mounts:
             passed += [Path(entry), *real.parents[: len(real.parts) - len(top.parts) - 1]]
         if any(map(self._is_private, passed)):
             return "since state and secrets are granted only by name"
-        return None if entry.name.isprintable() else "since its name is not plain text"
+        return "since its name is not UTF-8" if _UNDECODED.search(entry.name) else None
 
     def _add(self, destination: PurePosixPath, file: Path) -> None:
         self.files["/" + str(destination).lstrip("/")] = file

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from wasmllm.config.manifest import DEFAULT_NAME, MAX_NAME_LENGTH
+from wasmllm.config.manifest import DEFAULT_NAME, name_problem
 from wasmllm.errors import ConfigError
 
 _TEMPLATE = Path(__file__).parent / "template"
@@ -15,8 +15,8 @@ _IGNORED = "*.wasm\n.env\n.spin/\n__pycache__/\n"
 def create_app(folder: Path) -> None:
     """The app is named after `folder`, which may exist. No file is ever overwritten."""
     name = folder.resolve().name
-    if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
-        raise ConfigError(f"{name!r} cannot name an app; choose a name such as my-chat")
+    if problem := name_problem(name):
+        raise ConfigError(problem)
     files = {
         folder / file.relative_to(_TEMPLATE).with_suffix(""): file.read_text("utf-8")
         for file in _TEMPLATE.rglob(f"*{_SUFFIX}")

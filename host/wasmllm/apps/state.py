@@ -29,7 +29,9 @@ logger = logging.getLogger(__name__)
 
 Kind = Literal["key_value_store", "sqlite_database"]
 
-OTHER_APPS = "apps"
+_OTHER_APPS = "apps"
+_NOTE = ".owner"
+_COMPANIONS = ("", "-wal", "-shm", "-journal", _NOTE)
 _DEFAULT_FILES: dict[Kind, str] = {
     "key_value_store": "sqlite_key_value.db",
     "sqlite_database": "sqlite_db.db",
@@ -54,11 +56,7 @@ class State:
 
     def is_private(self, path: Path) -> bool:
         """Whether a resolved path is, or holds only, state."""
-        return path.name == DEFAULT_STATE_DIR.name or any(
-            path.parent == file.parent
-            and (path.name.startswith(file.name) or path.name == OTHER_APPS)
-            for file in self._files
-        )
+        return path.name == DEFAULT_STATE_DIR.name or path in self._private
 
     def open(self, stack: ExitStack) -> None:
         users: defaultdict[Path, dict[str, Manifest]] = defaultdict(dict)
@@ -79,13 +77,15 @@ class State:
         return {label: self.databases[Use(app, kind, label)] for label in labels}
 
     @cached_property
-    def _files(self) -> set[Path]:
+    def _private(self) -> set[Path]:
         """Also those that only an app which is not being served would use."""
         tables = self._config.tables
         named = (*tables.key_value_store.values(), *tables.sqlite_database.values())
         paths = [self._config.resolve(path) for t in named if (path := getattr(t, "path", None))]
         paths += [self._config.state_dir / name for name in _DEFAULT_FILES.values()]
-        return {Path(os.path.realpath(path)) for path in paths}
+        files = [Path(os.path.realpath(path)) for path in paths]
+        beside = {file.parent / f"{file.name}{end}" for file in files for end in _COMPANIONS}
+        return beside | {file.parent / _OTHER_APPS for file in files}
 
     def _path(self, use: Use) -> Path | None:
         """None for state that ends with the host."""
@@ -121,14 +121,9 @@ def _uses(manifest: Manifest) -> Iterator[Use]:
 
 def _share_out(file: Path, users: Sequence[Manifest]) -> dict[str, Path]:
     """The file that each of the apps that ask for `file` gets, by its name."""
-    paths = {
-        user.name: file.parent
-        / OTHER_APPS
-        / quote(user.name, safe="").replace(".", "%2E")
-        / file.name
-        for user in users
-    }
-    note = file.with_name(f"{file.name}.owner")
+    folders = {user.name: quote(user.name, safe="").replace(".", "%2E") for user in users}
+    paths = {name: file.parent / _OTHER_APPS / folders[name] / file.name for name in folders}
+    note = file.parent / f"{file.name}{_NOTE}"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with _locked(file.parent):

@@ -12,7 +12,7 @@ from wasmllm.config.schema import convert, read_toml, suggest
 from wasmllm.errors import ConfigError
 
 DEFAULT_NAME = "spin.toml"
-MAX_NAME_LENGTH = 128
+MAX_NAME_BYTES = 80
 VARIABLE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 
 _DIGEST = re.compile(r"sha256:[0-9a-fA-F]{64}")
@@ -77,6 +77,15 @@ def load_manifest(path: Path) -> Manifest:
     if problem := next(_problems(manifest), None):
         raise ConfigError(f"{path}: {problem}")
     return manifest
+
+
+def name_problem(name: str) -> str | None:
+    """An app's name appears in logs and metrics, and may name a folder."""
+    if not name.strip() or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
+        return "the app's name is empty or holds a control character; give it one such as my-chat"
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"the app's name is over {MAX_NAME_BYTES} bytes; shorten it"
+    return None
 
 
 def _version_1(path: Path, data: dict[str, Any]) -> Manifest:
@@ -172,10 +181,8 @@ def _unread(key: str, table: object) -> Iterator[str]:
 
 
 def _problems(manifest: Manifest) -> Iterator[str]:
-    if not (manifest.name.strip() and manifest.name.isprintable()):
-        yield "the app's `name` is empty or holds a control character; give it a plain one"
-    if len(manifest.name) > MAX_NAME_LENGTH:
-        yield f"the app's `name` is over {MAX_NAME_LENGTH} characters; shorten it"
+    if problem := name_problem(manifest.name):
+        yield problem
     if not manifest.routes:
         yield "it has no public HTTP route, and no other trigger is served; add `[[trigger.http]]`"
     for name, variable in manifest.variables.items():
