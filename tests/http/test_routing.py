@@ -64,6 +64,13 @@ def test_a_host_name_picks_one_app_and_the_first_app_wins_a_clash():
     assert shadowed == [("My_Shop", "/...")]
 
 
+def test_a_name_in_any_script_has_the_host_name_that_a_browser_would_send():
+    names = ["商店", "支持", "café"]
+    router = Router([app(["/..."], name) for name in names])
+    hosts = [f"{name}.localhost".encode("idna").decode() for name in names]
+    assert [router.find(host, "/").app.name for host in hosts] == names
+
+
 @pytest.mark.parametrize(
     ("apps", "says"),
     [

@@ -50,4 +50,5 @@ class App:
     @property
     def label(self) -> str:
         """The name as the first part of a host name."""
-        return re.sub(r"[^a-z0-9]+", "-", self.name.lower()).strip("-")
+        label = re.sub(r"[\W_]+", "-", self.name.lower()).strip("-") or "app"
+        return label if label.isascii() else f"xn--{label.encode('punycode').decode()}"

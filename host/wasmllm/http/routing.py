@@ -75,7 +75,10 @@ class Router:
         self._by_label: dict[str, list[Mount]] = {}
         for app in apps:
             if app.label in self._by_label:
-                raise ConfigError(f"two apps are called `{app.name}`; give each its own name")
+                raise ConfigError(
+                    f"two apps are called `{app.name}`, or differ from it only in case and "
+                    "punctuation; give each its own name"
+                )
             self._by_label[app.label] = _table(app)
         self.mounts = [mount for table in self._by_label.values() for mount in table]
         self._shared = sorted(self.mounts, key=lambda mount: mount.precedence)
