@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Bench, Result
-from benchmarks.inputs import PROSE, model_path
+from benchmarks.inputs import Prompts, model_path
 from wasmllm.building import build_guest
 
 GUEST = Path(__file__).parents[1] / "guests" / "programmed" / "app.py"
-PROMPT = " ".join(PROSE.split()[:100])
+PROMPT_TOKENS = 128
 TOKENS = 48
 TEXTS = [f"Text number {number}." for number in range(256)]
 
@@ -22,24 +22,33 @@ Ask = Callable[..., tuple[float, Any]]
 
 
 def run(bench: Bench) -> Iterator[Result]:
+    prompts = Prompts()
     with _guest(bench) as ask:
-        # Both loops start after the prompt has been read. The cache holds no logits, so each runs
-        # the model once for every token, however often it has seen the same text.
-        ours, peer = _compare(bench, ask, ["guest_loop", "host_loop"], PROMPT, TOKENS)
-        work = f"{TOKENS} greedy tokens chosen by the guest, 360M"
+
+        def each_token(loop: str) -> float:
+            seconds, tokens = ask(loop, prompts.take(PROMPT_TOKENS), TOKENS)
+            return 1000 * seconds / len(tokens)
+
+        def all_vectors(form: str) -> float:
+            return 1000 * ask(form, TEXTS)[0]
+
+        loops = ("guest_loop", "host_loop")
+        _require_same_result(ask, loops, prompts.take(PROMPT_TOKENS), TOKENS)
+        ours, peer = bench.take_turns(*(partial(each_token, loop) for loop in loops))
+        work = "A greedy token chosen by the guest, 360M"
         yield Result(work, "ms", ours, peer, "the host's loop", at_most=1.1)
 
-        ours, peer = _compare(bench, ask, ["packed_vectors", "listed_vectors"], TEXTS)
+        forms = ("packed_vectors", "listed_vectors")
+        _require_same_result(ask, forms, TEXTS)
+        ours, peer = bench.take_turns(*(partial(all_vectors, form) for form in forms))
         work = f"{len(TEXTS)} vectors of 384 into a Python guest's lists"
         yield Result(work, "ms", ours, peer, "as list<list<f32>>")
 
 
-def _compare(bench: Bench, ask: Ask, names: list[str], *arguments: object) -> list[list[float]]:
-    """Each side's milliseconds. The sides must give the same result."""
-    sides = bench.take_turns(*(partial(ask, name, *arguments) for name in names))
-    if len({json.dumps(result) for side in sides for _, result in side}) != 1:
+def _require_same_result(ask: Ask, names: tuple[str, str], *arguments: object) -> None:
+    first, second = (ask(name, *arguments)[1] for name in names)
+    if first != second:
         raise RuntimeError(f"{' and '.join(names)} gave different results")
-    return [[seconds * 1000 for seconds, _ in side] for side in sides]
 
 
 @contextmanager

@@ -197,6 +197,26 @@ def test_a_context_computes_one_token_a_step_and_leaves_no_litter():
     assert driver.engine.stats.kv_pages_used == 4
 
 
+def test_a_lone_context_copies_no_page_and_its_forks_and_roll_backs_keep_their_tail(monkeypatch):
+    model, copies = stand_in(), []
+    copy_page = model.runner.copy_page
+    monkeypatch.setattr(model.runner, "copy_page", lambda *ids: copies.append(copy_page(*ids)))
+    driver = Driver(model)
+
+    def step(*endings):
+        queries = tuple(Query((*range(20), *ending), 1) for ending in endings)
+        answers = driver.run(EvaluateRequest(model="m", tenant="a", queries=queries)).answers
+        assert [a.candidates[0].id for a in answers] == [hashed_token(q.tokens) for q in queries]
+
+    for ending in ((), (30,), (30, 31)):
+        step(ending)
+    assert not copies
+    for ending in ((40,), (30, 41), (30, 31, 32), (40, 42)):
+        step(ending)
+    step((40, 42, 1), (40, 42, 2), (40, 42, 3))
+    assert model.runner.batches == [[20]] + [[1]] * 6 + [[1, 1, 1]]
+
+
 def test_forks_that_arrive_together_compute_their_prompt_once():
     model = stand_in()
     driver = Driver(model, max_batch_prefill_tokens=64)

@@ -12,10 +12,11 @@ from wasmllm_sdk._bindings.imports import llm_retrieval
 
 def guest_loop(prompt: str, count: int) -> Callable[[], object]:
     context = _prefilled(prompt)
+    ends = context.end_tokens()
 
     def work() -> object:
         tokens = [context.candidates()[0].id]
-        while len(tokens) < count:
+        while len(tokens) < count and tokens[-1] not in ends:
             tokens.append(llm.advance([(context, tokens[-1])])[0][0].id)
         return tokens
 

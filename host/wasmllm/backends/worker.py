@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import logging
 import os
+import pickle
+import select
 import socket
 import subprocess
 import sys
@@ -175,16 +177,21 @@ class Worker:
     def _send_all(self, connection: Connection) -> None:
         with contextlib.suppress(OSError):
             while (command := self._outbox.get()) is not None:
-                connection.send(command)
+                connection.send_bytes(pickle.dumps(command))
 
     def _receive_all(self, connection: Connection) -> str:
         """Runs until the worker hangs, and says how."""
         began = time.monotonic()
         step_timeout = self._load.settings.step_timeout_seconds
+        # `Connection.poll` would build a selector for each token, while its reader wants the GIL.
+        incoming = select.poll()
+        incoming.register(connection, select.POLLIN)
         while True:
             silence = SILENCE_SECONDS if self.state == "ready" else LOADING_SILENCE_SECONDS
             # The second look is for a host that was itself suspended.
-            if not (connection.poll(silence) or connection.poll(2 * messages.HEARTBEAT_SECONDS)):
+            if not (
+                incoming.poll(1000 * silence) or incoming.poll(2000 * messages.HEARTBEAT_SECONDS)
+            ):
                 return f"hung for {silence:g} s"
             match connection.recv():
                 case messages.Report() as report:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
@@ -55,7 +56,7 @@ class _Host(logging.Handler):
     def send(self, reply: messages.Reply) -> None:
         try:
             with self._sending:
-                self._connection.send(reply)
+                self._connection.send_bytes(pickle.dumps(reply))
         except OSError:
             os._exit(0)
 

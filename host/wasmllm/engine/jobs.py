@@ -87,6 +87,7 @@ class QueryJob(Job):
     index: int
     answers: Answers
     logprobs: list[float] = field(default_factory=list)
+    brief: bool = True
 
     def take(self, logits: Logits, draft: list[int]) -> list[Progress | Ending]:
         for row in logits:

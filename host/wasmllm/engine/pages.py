@@ -94,14 +94,25 @@ class PagePool:
             self._share(table, page)
             table.computed = start + PAGE_SIZE
 
-    def adopt_tail(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
-        """Skip ahead within the table's first own page, by copying a cached one."""
+    def adopt_tail(
+        self, table: PageTable, tokens: Sequence[int], limit: int, *, borrow: bool = False
+    ) -> None:
+        """Skip ahead within the table's first own page, by copying a cached one.
+
+        To `borrow` saves the copy where the table only adds to a partial page, which is then out of
+        the cache until the table is released.
+        """
         index = len(table.cached)
         start = index * PAGE_SIZE
         page, shared = self._branch(table).closest(tuple(tokens[start:limit][:PAGE_SIZE]))
-        if page is not None and start + shared > table.computed:
+        if page is None or start + shared <= table.computed:
+            return
+        if borrow and shared == len(page.key) < PAGE_SIZE:
+            page.id, table.pages[index] = table.pages[index], page.id
+            self._evict(page)
+        else:
             self._copy_page(page.id, table.pages[index])
-            table.computed = start + shared
+        table.computed = start + shared
 
     def next_page(self, table: PageTable, tokens: Sequence[int], limit: int) -> Hashable | None:
         """Equal for two tables when either could adopt the page that the other computes next."""

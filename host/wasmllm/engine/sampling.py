@@ -1,5 +1,6 @@
 """From one row of logits to one token."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ def best_tokens(logits: Logits, count: int) -> Ids:
     whole = len(logits) // _LANES * _LANES
     if not count:
         return np.empty(0, np.intp)
+    if count == 1:
+        return np.array([logits.argmax()])
     if count >= len(logits):
         return np.argsort(-logits, kind="stable")
     # The count-th highest of the lanes' maxima bounds the answer from below, for one quick pass
@@ -36,7 +39,8 @@ def log_normaliser(logits: Logits) -> float:
     """What to subtract from a logit to get its log-probability."""
     peak = logits.max()
     _require_finite(peak)
-    return float(peak) + float(np.log(np.exp(logits - peak).sum()))
+    weights = logits - peak
+    return float(peak) + math.log(np.exp(weights, out=weights).sum())
 
 
 class Sampler:

@@ -21,6 +21,8 @@ class Sequence:
     wanted_from: int
     """The first position whose logits are still needed. The cache can answer only up to it."""
     paused: bool = False
+    brief: bool = False
+    """It ends with its given tokens, so its pages are soon back in the cache."""
 
     @property
     def pending(self) -> int:
@@ -119,7 +121,7 @@ class Scheduler(Generic[Job]):
         must_wait = next_page in batch.pages_underway or not batch.prefill_left
         if must_wait or not self._find_pages(job, batch):
             return 0
-        pool.adopt_tail(table, job.tokens, job.wanted_from)
+        pool.adopt_tail(table, job.tokens, job.wanted_from, borrow=job.brief and not self.queued)
         self.cached_tokens += table.computed - known
         if next_page is not None:
             batch.pages_underway.add(next_page)
