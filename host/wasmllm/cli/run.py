@@ -4,15 +4,9 @@ from pathlib import Path
 
 import click
 
+from wasmllm.cli.assignments import assignments
 from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.plugin import LlmPlugin
-
-
-def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    split = [pair.partition("=") for pair in pairs]
-    if not all(name and equals for name, equals, _ in split):
-        raise click.BadParameter("write it as NAME=VALUE")
-    return {name: value for name, _, value in split}
 
 
 @click.command()
@@ -26,7 +20,7 @@ def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) ->
     "environment",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_variables,
+    callback=assignments,
     help="Give the guest an environment variable; it sees no others. May be repeated.",
 )
 @config_options

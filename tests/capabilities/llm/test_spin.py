@@ -53,7 +53,7 @@ def test_without_parameters_it_samples_at_most_100_tokens(host):
     assert len({result.text for result in results}) > 1
 
 
-def test_errors_take_spins_three_forms(host):
+def test_errors_take_spins_three_forms(host, caplog):
     def script():
         nan = spin_llm.InferencingParams(1, 1.0, 0, math.nan, 0, 1.0)
         return {
@@ -73,20 +73,21 @@ def test_errors_take_spins_three_forms(host):
         "encoder": "Error_ModelNotSupported",
     }
     assert "ai_models" in errors["denied"].value
+    assert "`minilm`" in caplog.text
 
 
 def test_embeddings_are_ours_and_a_cut_text_is_logged(host, caplog):
     def script():
         texts = ["one", "two " * 1000]
-        theirs = [spin_llm.generate_embeddings("minilm", each) for each in (texts, [])]
+        theirs = [spin_llm.generate_embeddings("minilm", each) for each in (texts, texts, [])]
         return *theirs, llm.generate_embeddings("minilm", texts)
 
-    theirs, empty, ours = host.run(script)
+    theirs, _, empty, ours = host.run(script)
     np.testing.assert_allclose(theirs.embeddings, ours.embeddings, atol=1e-6)
     np.testing.assert_allclose(np.linalg.norm(theirs.embeddings, axis=1), 1, atol=1e-5)
     assert theirs.usage.prompt_token_count == 3 + 256
     assert (empty.embeddings, empty.usage.prompt_token_count) == ([], 0)
-    assert "1 of 2 texts were cut" in caplog.text
+    assert caplog.text.count("1 of 2 texts were cut") == 1
 
 
 def test_embeddings_have_length_1_even_from_a_model_that_does_not_normalise(host):

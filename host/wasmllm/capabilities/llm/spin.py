@@ -1,6 +1,8 @@
 """Spin's `llm` interface, with its defaults and its three errors."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -25,8 +27,11 @@ _INVALID_INPUT = (
 
 
 class SpinLlm:
+    """What Spin's types have no place for goes to the log, once for each instance."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
+        self._has_warned = False
 
     def infer(self, model: str, prompt: str, params: Record | None) -> dict[str, object]:
         access = self._access
@@ -34,25 +39,33 @@ class SpinLlm:
         request = GenerateRequest(
             model=model, tenant=access.tenant, prompt=Text(prompt), options=_options(params)
         )
-        with access.waiting() as deadline:
+        with self._explaining(), access.waiting() as deadline:
             completion = drain(access.backend.generate(request), deadline)
         return {"text": completion.text, "usage": usage_record(completion.outcome.usage)}
 
     def generate_embeddings(self, model: str, texts: list[str]) -> dict[str, object]:
-        result = embed(self._access, model, texts)
-        if result.truncated:
-            # Spin's result has no place to say so.
-            logger.warning(
-                "%s: %d of %d texts were cut to the length of %s; split long texts",
-                self._access.tenant,
-                len(result.truncated),
-                len(texts),
-                model,
-            )
+        with self._explaining():
+            result = embed(self._access, model, texts)
+        if cut := len(result.truncated):
+            self._warn(f"{cut} of {len(texts)} texts were cut to the length of {model}; split them")
         usage = {"prompt_token_count": result.usage.prompt_tokens}
         # Spin's guests count on length 1, whatever the model's own files say.
         lengths = np.linalg.norm(result.vectors, axis=-1, keepdims=True)
         return {"embeddings": result.vectors / np.where(lengths, lengths, 1), "usage": usage}
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except InferenceError as error:
+            if error.kind is ErrorKind.UNSUPPORTED:
+                self._warn(error.message)
+            raise
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s: %s", self._access.tenant, message)
 
 
 def _options(params: Record | None) -> Options:
@@ -72,8 +85,6 @@ def _options(params: Record | None) -> Options:
 
 def _error(error: InferenceError) -> Variant:
     if error.kind is ErrorKind.UNSUPPORTED:
-        # This case carries no message.
-        logger.warning("%s", error.message)
         return Variant("model-not-supported")
     case = "invalid-input" if error.kind in _INVALID_INPUT else "runtime-error"
     return Variant(case, error.message)
