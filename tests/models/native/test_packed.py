@@ -145,7 +145,7 @@ def test_packing_holds_a_slab_at_a_time_and_never_a_whole_tensor():
     embeddings = model.tensors["model.embed_tokens.weight"]
     tracemalloc.start()
     try:
-        for weight in weights.Table(embeddings), weights.Matrix((embeddings,), False, 8):
+        for weight in weights.Table(embeddings), weights.Matrix((embeddings,), gated=False, bits=8):
             total = sum(
                 part.nbytes for slab in weight.slabs(native.Kernels(1), {}) for part in slab
             )

@@ -20,12 +20,11 @@ def test_int8_stays_close_to_float32_with_either_cache_and_int4_is_usable(subtes
     for cache in ("float16", "int8"):
         with subtests.test(cache):
             loss = measure_loss(native_logits(path, tokens, "int8", cache, 2), reference, tokens)
-            print(loss)
             assert 0 < loss.divergence <= 0.005
             assert abs(loss.perplexity_ratio - 1) <= 0.01
     start = tokens[:512]
     loss = measure_loss(native_logits(path, start, "int4", "float16", 2), reference[:512], start)
-    assert loss.divergence <= 0.2
+    assert loss.divergence <= 0.1  # Plain blocks of 4 bits lose 0.2.
 
 
 def test_embeddings_are_those_of_sentence_transformers_and_ignore_their_batch():

@@ -67,8 +67,8 @@ def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:
 
 def damaged(directory: ModelDirectory, quantize: Quantize, threads: int) -> str | None:
     """The name of the first tensor whose packed bytes are not what packing it afresh gives."""
-    graph, packed, kernels = _open(directory, quantize, threads)
-    weight = packed.first_damaged(kernels, _measure(directory, graph, kernels))
+    _, packed, kernels = _open(directory, quantize, threads)
+    weight = packed.first_damaged(kernels, _measure(directory, quantize, kernels))
     if weight is None:
         return None
     return " or ".join(name for name, tensor in directory.tensors.items() if tensor in weight.parts)
@@ -79,16 +79,16 @@ def _open(
 ) -> tuple[Graph, PackedWeights, Kernels]:
     graph = _describe(directory, quantize)
     kernels = Kernels(threads)
-    measure = functools.partial(_measure, directory, graph, kernels)
+    measure = functools.partial(_measure, directory, quantize, kernels)
     return graph, open_packed(directory, graph.weights, quantize, kernels, measure), kernels
 
 
-def _measure(directory: ModelDirectory, graph: Graph, kernels: Kernels) -> Measured:
-    if directory.kind == "generator":
-        return {}
+def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) -> Measured:
+    if (directory.kind, quantize) == ("generator", "int8"):
+        return {}  # It loses little as it is, and would take twice as long to pack.
     from wasmllm.models.native.calibration import measure_inputs  # It imports tokenizers.
 
-    return measure_inputs(directory, graph, kernels)
+    return measure_inputs(directory, _describe(directory, "int8"), kernels)
 
 
 def _describe(directory: ModelDirectory, quantize: Quantize) -> Graph:

@@ -17,12 +17,12 @@ def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> Graph:
     config.flag("tie_word_embeddings")  # Concerns only the masked language model's head.
     root = "bert." if "bert.embeddings.word_embeddings.weight" in checkpoint else ""
 
-    graph = Graph(Heads(count, count, hidden // count))
+    graph = Graph(Heads(count, count, hidden // count), bits)
     stream = graph.floats(hidden)
-    normed = graph.blocks(hidden, bits)
-    activated = graph.blocks(inner, bits)
+    normed = graph.blocks(hidden)
+    activated = graph.blocks(inner)
     projections = graph.floats(3 * hidden)
-    attended = graph.floats(hidden), graph.blocks(hidden, bits)
+    attended = graph.floats(hidden), graph.blocks(hidden)
 
     def normalize(stream: Floats, name: str) -> None:
         legacy = f"{name}.LayerNorm.gamma" in checkpoint
@@ -62,7 +62,8 @@ def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> Graph:
     if classifies:
         names = config.get("id2label")
         labels = len(names) if isinstance(names, dict) else config.size("num_labels", 2)
-        pooled = graph.blocks(hidden, 8)
+        graph.bits = 8
+        pooled = graph.blocks(hidden)
         pooler = checkpoint.linear(hidden, [(f"{root}pooler.dense", hidden)], bias=True)
         graph.multiply(normed, *pooler, pooled, Activation.TANH)
         classifier = checkpoint.linear(hidden, [("classifier", labels)], bias=True)

@@ -42,10 +42,9 @@ class Floats:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Each row of a batch, quantised to be multiplied by a matrix of `bits`."""
+    """Each row of a batch, quantised to be multiplied by a matrix."""
 
     width: int
-    bits: int
 
 
 @dataclass
@@ -74,7 +73,9 @@ class Graph:
     output: Floats
     """What the last operation writes."""
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: Heads, bits: int) -> None:
+        self.bits = bits
+        """Of the matrices that are added from now on."""
         self.heads = heads
         self.nodes: list[Node] = []
         self.table_rows: dict[RowKey, int] = {}
@@ -92,8 +93,8 @@ class Graph:
     def floats(self, size: int) -> Floats:
         return Floats(size, padded(size))
 
-    def blocks(self, size: int, bits: int) -> Blocks:
-        return Blocks(padded(size), bits)
+    def blocks(self, size: int) -> Blocks:
+        return Blocks(padded(size))
 
     def result(self, size: int) -> Floats:
         self.output = Floats(size, size)
@@ -148,7 +149,7 @@ class Graph:
     ) -> None:
         """Several layers give their results side by side; if gated, the first times the second."""
         written = self._unread.pop(source)
-        written.reader = Matrix(tuple(weights), gated, source.bits, written.norm)
+        written.reader = Matrix(tuple(weights), gated, self.bits, written.norm)
         self._add(
             interface.Multiply,
             input=source,

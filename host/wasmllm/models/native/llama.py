@@ -36,12 +36,12 @@ def describe(checkpoint: Checkpoint, member: str, bits: int) -> Graph:
     config.expect(attention_bias=attention_bias, mlp_bias=mlp_bias, use_mrope=False)
     frequencies, rope_scale = read_rope(config, heads.size, size("max_position_embeddings", 2048))
 
-    graph = Graph(heads)
+    graph = Graph(heads, bits)
     stream = graph.floats(hidden)
-    normed = graph.blocks(hidden, bits)
-    gated = graph.blocks(inner, bits)
+    normed = graph.blocks(hidden)
+    gated = graph.blocks(inner)
     projections = graph.floats(query_size + 2 * key_size)
-    attended = graph.floats(query_size), graph.blocks(query_size, bits)
+    attended = graph.floats(query_size), graph.blocks(query_size)
 
     embeddings = tensor("model.embed_tokens.weight", vocabulary, hidden)
     graph.embed(embeddings, RowKey.TOKEN, stream)
@@ -73,11 +73,11 @@ def describe(checkpoint: Checkpoint, member: str, bits: int) -> Graph:
         graph.multiply_add(gated, *linear(inner, parts, bias=mlp_bias), stream)
 
     # Errors in the output layer go straight into the logits, so it always has 8 bits.
-    final = graph.blocks(hidden, 8)
-    graph.rms_norm(stream, tensor("model.norm.weight", hidden), epsilon, final)
+    graph.bits = 8
+    graph.rms_norm(stream, tensor("model.norm.weight", hidden), epsilon, normed)
     tied = config.flag("tie_word_embeddings") and "lm_head.weight" not in checkpoint
     head = embeddings if tied else tensor("lm_head.weight", vocabulary, hidden)
-    graph.multiply(final, [head], [], graph.result(vocabulary))
+    graph.multiply(normed, [head], [], graph.result(vocabulary))
     checkpoint.skip(r".*\.rotary_emb\.inv_freq")
     return graph
 

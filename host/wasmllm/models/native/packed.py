@@ -6,9 +6,10 @@ import logging
 import mmap
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from filelock import FileLock
@@ -20,7 +21,7 @@ from wasmllm.machine import cache_directory
 from wasmllm.models.directory import ModelDirectory
 from wasmllm.models.native.weights import Matrix, Measured, Weight
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Raise it whenever the same tensors would be packed to other bytes."""
 
 _CACHE = "packed-weights"
@@ -33,22 +34,27 @@ Pieces = Iterator[tuple[Weight, int, NDArray[np.uint8]]]
 """Packed bytes, a few at a time, after their weight and their place in the file."""
 
 
-@dataclass(frozen=True)
 class PackedWeights:
-    memory: NDArray[np.uint8]
-    offsets: Offsets
+    def __init__(self, mapping: mmap.mmap, offsets: Offsets) -> None:
+        self._mapping = mapping
+        self._memory = np.frombuffer(mapping, np.uint8)
+        self._offsets = offsets
+
+    def evict(self) -> None:
+        """Give back the memory of what has been read so far."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def addresses(self, weight: Weight) -> list[int]:
         """Of each of its sections."""
-        return [self.memory.ctypes.data + offset for offset in self.offsets[weight]]
+        return [self._memory.ctypes.data + offset for offset in self._offsets[weight]]
 
     def balance(self, matrix: Matrix) -> NDArray[np.float32]:
-        start = self.offsets[matrix][-1]
-        return self.memory[start : start + matrix.section_bytes[-1]].view(np.float32)
+        start = self._offsets[matrix][-1]
+        return self._memory[start : start + matrix.section_bytes[-1]].view(np.float32)
 
     def first_damaged(self, kernels: Kernels, measured: Measured) -> Weight | None:
-        for weight, offset, piece in _pieces(self.offsets, kernels, measured):
-            if not np.array_equal(self.memory[offset : offset + len(piece)], piece):
+        for weight, offset, piece in _pieces(self._offsets, kernels, measured):
+            if not np.array_equal(self._memory[offset : offset + len(piece)], piece):
                 return weight
         return None
 
@@ -95,12 +101,12 @@ def open_packed(
         ) from None
 
 
-def pack_in_memory(weights: Sequence[Weight], kernels: Kernels) -> PackedWeights:
+def pack_draft(weights: Sequence[Weight], kernels: Kernels) -> PackedWeights:
+    """Without measurements, in a file that lasts as long as the result."""
     offsets, size = _lay_out(weights)
-    memory = np.empty(size, np.uint8)
-    for _, offset, piece in _pieces(offsets, kernels, {}):
-        memory[offset : offset + len(piece)] = piece
-    return PackedWeights(memory, offsets)
+    with tempfile.TemporaryFile(dir=cache_directory(_CACHE)) as file:
+        _fill(file, _pieces(offsets, kernels, {}), size)
+        return PackedWeights(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), offsets)
 
 
 def prune_cache() -> None:
@@ -136,15 +142,19 @@ def _pieces(offsets: Offsets, kernels: Kernels, measured: Measured) -> Pieces:
                 positions[section] += piece.nbytes
 
 
+def _fill(file: IO[bytes], pieces: Pieces, size: int) -> None:
+    file.truncate(size)
+    for _, offset, piece in pieces:
+        file.seek(offset)
+        file.write(piece.data)
+    file.flush()
+
+
 def _write(path: Path, pieces: Pieces, size: int) -> None:
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            file.truncate(size)
-            for _, offset, piece in pieces:
-                file.seek(offset)
-                file.write(piece.data)
-            file.flush()
+            _fill(file, pieces, size)
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):
                 # Written pages are small. Read afresh, they can come back as huge ones.
@@ -154,7 +164,7 @@ def _write(path: Path, pieces: Pieces, size: int) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _map(path: Path, size: int) -> NDArray[np.uint8]:
+def _map(path: Path, size: int) -> mmap.mmap:
     """A file of the wrong size counts as missing."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size != size:
@@ -162,4 +172,4 @@ def _map(path: Path, size: int) -> NDArray[np.uint8]:
         memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory

@@ -145,7 +145,7 @@ class Program:
             case Output(floats, Blocks() as blocks, _, Matrix() as reader):
                 buffers = self._link(floats), self._link(blocks)
                 balance = self._weights.addresses(reader)[-1]
-                return interface.Output(*buffers, balance, blocks.width, blocks.bits)
+                return interface.Output(*buffers, balance, blocks.width, reader.bits)
             case Output(Floats() as floats):
                 return interface.Output(floats=self._link(floats), width=floats.width)
             case CacheLayer(index):

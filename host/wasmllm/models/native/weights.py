@@ -19,8 +19,8 @@ SLAB_VALUES = 1 << 20
 Slabs = Iterator[tuple[NDArray[Any], ...]]
 """The next piece of each of a weight's sections."""
 
-Measured = Mapping["Matrix", NDArray[np.float64]]
-"""The mean square of each input of a matrix."""
+Measured = Mapping[tuple[StoredTensor, ...], NDArray[np.float64]]
+"""The mean square of each input of a matrix, by the matrix's parts."""
 
 
 def padded(size: int) -> int:
@@ -102,7 +102,7 @@ class Matrix(Stack):
         return *planes, blocks, 4 * self.rows, 4 * self.blocks * BLOCK
 
     def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
-        balance = self._balance(measured.get(self))
+        balance = self._balance(measured.get(self.parts))
         step = 2 * padded(SLAB_VALUES // len(balance) // 2 + 1)
         for start in range(0, self.rows, step):
             slab = self._read(start, min(start + step, self.rows), len(balance))
@@ -144,8 +144,8 @@ def _column_squares(tensor: StoredTensor, width: int) -> NDArray[np.float64]:
 
 
 def _relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
-    """As multiples of their mean, kept from zero: a dead column must not unbalance its block."""
-    return np.asarray(np.maximum(squares / (squares.mean() or 1), 1e-3))
+    """As multiples of their median, kept from zero: a dead column must not unbalance its block."""
+    return np.asarray(np.maximum(squares / (np.median(squares) or squares.mean() or 1), 1e-3))
 
 
 def _item_bytes(tensor: StoredTensor) -> int:
