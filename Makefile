@@ -16,6 +16,7 @@ demo: install models/llama2-chat models/all-minilm-l6-v2
 
 ## Lint, types, import rules and tests. Narrow it with ARGS="tests/engine -k stop".
 test: lint
+	.ci/system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.test

@@ -174,7 +174,6 @@ def test_a_system_message_leads_the_user_where_the_template_has_no_such_role(sty
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
-        (Chat(()), "1 to 10000 messages"),
         (chat_of(("im_end", "Hi")), "is not a role"),
         (chat_of(("assistant", "Hi")), "roles must alternate"),
         (chat_of(("user", "\ud83e")), "surrogate"),

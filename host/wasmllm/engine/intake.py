@@ -119,7 +119,7 @@ class Intake:
         """Scoped by tenant, so that nobody learns another's prompt from how fast theirs runs."""
         if not self._model.runner.pages_hold_all_state:
             return PageTable(None)
-        return PageTable((tenant, prompt.attachment and prompt.attachment.digest))
+        return PageTable((tenant, None if prompt.attachment is None else prompt.attachment.digest))
 
     def _grammar(self, request: GenerateRequest) -> "Grammar | None":
         if request.options.constraint is None:

@@ -22,7 +22,6 @@ from wasmllm.models.tools import (
 ROLES = ("system", "user", "assistant", "tool")
 """Templates build control tokens out of roles, as in `<|{{ role }}|>`, so no other is let in."""
 
-MAX_MESSAGES = 10_000
 MAX_JSON_DEPTH = 100
 
 _QUESTION = Message("user", ("probe question",))
@@ -54,8 +53,6 @@ class ChatFormat:
 
     def render(self, chat: Chat) -> str:
         """The prompt as text, still escaped; `encode` finishes it."""
-        if not 0 < len(chat.messages) <= MAX_MESSAGES:
-            raise _invalid(f"a chat takes 1 to {MAX_MESSAGES} messages, not {len(chat.messages)}")
         turns = self._turns(chat.messages)
         tools = [] if chat.tool_choice == "none" else list(map(self._tool, chat.tools))
         uses_tools = tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
