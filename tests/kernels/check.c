@@ -9,10 +9,10 @@
 
 #include "tasks.h"
 
-#define EXPECT(condition)                                                                      \
-    if (!(condition)) {                                                                        \
-        fprintf(stderr, "%s, seed %d, line %d: %s\n", set->name, seed, __LINE__, #condition);  \
-        exit(1);                                                                               \
+#define EXPECT(condition)                                                                     \
+    if (!(condition)) {                                                                       \
+        fprintf(stderr, "%s, seed %d, line %d: %s\n", set->name, seed, __LINE__, #condition); \
+        exit(1);                                                                              \
     }
 #define PADDED(size) (DIVIDE_UP(size, BLOCK) * BLOCK)
 
@@ -100,19 +100,25 @@ static void check_multiply(const struct instruction_set *set, int seed) {
             weights[i] = input[i % (rows * width)] * (i / width % 3 ? 1 : -1);
     }
     struct matrix matrix = {
-        allocate(matrix_rows * width * bits / 8, 1), allocate(matrix_rows * width / BLOCK, 1),
-        allocate(matrix_rows, sizeof(float)), matrix_rows, width / BLOCK, bits,
+        allocate(matrix_rows * width * bits / 8, 1),
+        allocate(matrix_rows * width / BLOCK, 1),
+        allocate(matrix_rows, sizeof(float)),
+        matrix_rows,
+        width / BLOCK,
+        bits,
     };
     EXPECT(pack_matrix(set, several, weights, &matrix));
     struct block *blocks = allocate(rows * width / BLOCK, sizeof *blocks);
-    float *balance = allocate(width, sizeof(float)), *unbalanced = allocate(rows * width, sizeof(float));
+    float *balance = allocate(width, sizeof(float)),
+          *unbalanced = allocate(rows * width, sizeof(float));
     for (int i = 0; i < width; i++) balance[i] = 1 << between(0, 3);
     for (int i = 0; i < rows * width; i++) unbalanced[i] = input[i] / balance[i % width];
-    struct normalize quantize = {unbalanced, .output = {NULL, blocks, balance, width, bits}, .size = size};
+    struct normalize quantize = {unbalanced, .output = {NULL, blocks, NULL, balance, width, bits},
+                                 .size = size};
 
     float *results[4];
     for (int i = 0; i < 4; i++) results[i] = allocate(rows * outputs, sizeof(float));
-    struct multiply multiply = {blocks, matrix, .output = {results[0], .width = outputs}};
+    struct multiply multiply = {blocks, NULL, matrix, .output = {results[0], .width = outputs}};
     run(set, several, NORMALIZE, &quantize, 0, rows, NULL);
     run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
     for (int row = 0; row < rows; row++) {
@@ -138,9 +144,10 @@ static void check_multiply(const struct instruction_set *set, int seed) {
         copies[i].offset = 0;
         for (int k = 0; k < BLOCK; k++) copies[i].offset -= blocks[i].values[k] * (1 << (bits - 1));
     }
-    struct multiply reference = {copies, matrix, .output = {results[2], .width = outputs}};
+    struct multiply reference = {copies, NULL, matrix, .output = {results[2], .width = outputs}};
     run(&portable, alone, MULTIPLY, &reference, 0, rows, NULL);
-    EXPECT(distance(results[0], results[2], rows * outputs) <= 1e-5 * length(results[2], rows * outputs));
+    EXPECT(distance(results[0], results[2], rows * outputs) <=
+           1e-5 * length(results[2], rows * outputs));
 
     float *linear = allocate(rows * matrix_rows, sizeof(float));
     multiply.bias = noise(1, matrix_rows, matrix_rows);
@@ -152,9 +159,31 @@ static void check_multiply(const struct instruction_set *set, int seed) {
     run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
     for (int i = 0; i < rows * outputs; i++) {
         int column = i % outputs;
-        const float *x = linear + i / outputs * matrix_rows + column + column / BLOCK * BLOCK * gated;
+        const float *x =
+            linear + i / outputs * matrix_rows + column + column / BLOCK * BLOCK * gated;
         double factor = gated ? x[BLOCK] : 1, exact = activated(x[0], multiply.activation) * factor;
         EXPECT(fabs(results[3][i] - exact) <= 1e-5 * (fabs(exact) + fabs(factor)));
+    }
+
+    /* With remainders the input is all but exact, so products are linear in it. */
+    int few = MIN(rows, SHORT_SEQUENCE);
+    multiply = (struct multiply){blocks, allocate(few * matrix.blocks, sizeof *blocks), matrix};
+    quantize.output.remainders = (struct block *)multiply.remainders;
+    for (int way = 0; way < 2; way++) {
+        for (int part = 0; part <= way; part++) {
+            float *some = allocate(few * width, sizeof(float));
+            for (int i = 0; i < few * width; i++)
+                some[i] = way && i % 3 % 2 != part ? 0 : unbalanced[i];
+            quantize.input = some;
+            multiply.output = (struct output){results[way + part], .width = outputs};
+            run(set, several, NORMALIZE, &quantize, 0, few, NULL);
+            run(set, several, MULTIPLY, &multiply, 0, few, NULL);
+        }
+    }
+    for (int i = 0; i < few * outputs; i++) {
+        double scale = length(input + i / outputs * width, width) *
+                       length(weights + i % outputs * width, width);
+        EXPECT(fabs(results[0][i] - results[1][i] - results[2][i]) <= 2e-4 * scale);
     }
 
     weights[between(0, matrix_rows * width - 1)] = seed % 2 ? NAN : INFINITY;
@@ -164,7 +193,8 @@ static void check_multiply(const struct instruction_set *set, int seed) {
 static void check_rows(const struct instruction_set *set, int seed) {
     int size = between(2, 100), width = PADDED(size), rows = between(1, 9);
     uint16_t *table = allocate(rows * width, sizeof *table);
-    float *exact = allocate(rows * width, sizeof(float)), *input = allocate(rows * width, sizeof(float));
+    float *exact = allocate(rows * width, sizeof(float)),
+          *input = allocate(rows * width, sizeof(float));
     int format = seed % 2 ? FLOAT16 : BFLOAT16, fraction_bits = seed % 2 ? 10 : 7;
     for (int i = 0; i < rows * width; i++) {
         if (i % width >= size) continue;
@@ -172,7 +202,8 @@ static void check_rows(const struct instruction_set *set, int seed) {
         table[i] = sign << 15 | (power + (seed % 2 ? 15 : 127)) << fraction_bits | fraction;
         exact[i] = ldexp((1 - 2 * sign) * (1 + ldexp(fraction, -fraction_bits)), power);
     }
-    run(set, several, GATHER, &(struct gather){table, input, width, format, POSITION, false}, 0, rows, NULL);
+    run(set, several, GATHER, &(struct gather){table, input, width, format, POSITION, false}, 0,
+        rows, NULL);
     EXPECT(!memcmp(input, exact, rows * width * sizeof(float)));
 
     float *weight = noise(1, size, width), *bias = seed % 3 ? noise(1, size, width) : NULL;
@@ -193,7 +224,8 @@ static void check_rows(const struct instruction_set *set, int seed) {
     }
 }
 
-static void position_plainly(float *x, int size, const float *norm, const float *frequencies, int position) {
+static void position_plainly(float *x, int size, const float *norm, const float *frequencies,
+                             int position) {
     double scale = 1 / sqrt(pow(length(x, size), 2) / size + 0.01);
     for (int i = 0; norm && i < size; i++) x[i] *= scale * norm[i];
     for (int i = 0; i < size / 2; i++) {
@@ -218,8 +250,13 @@ static void check_attention(const struct instruction_set *set, int seed) {
         int32_t *ids = allocate(pages, sizeof *ids);
         for (int i = 0; i < pages; i++) ids[i] = way ? pages - 1 - i : i;
         struct cache cache = {
-            allocate(heads * pages, page_bytes), allocate(heads * pages, page_bytes),
-            pages, page_bytes, heads, size, bits,
+            allocate(heads * pages, page_bytes),
+            allocate(heads * pages, page_bytes),
+            pages,
+            page_bytes,
+            heads,
+            size,
+            bits,
         };
         /* What an earlier sequence left must not show, even if it is not a number. */
         memset(cache.keys, way * 255, heads * pages * page_bytes);
@@ -232,10 +269,13 @@ static void check_attention(const struct instruction_set *set, int seed) {
         for (int start = 0, count; start < rows; start += count) {
             int chunk = way && causal ? between(1, 19) : rows;
             count = MIN(chunk, rows - start);
-            float *part = projections + start * width, *output = outputs[way] + start * queries * size;
+            float *part = projections + start * width,
+                  *output = outputs[way] + start * queries * size;
             struct remember remember = {part, angles, norm, norm, cache, width, queries, 0.01f};
-            struct attend attend = {part, output, cache, width, queries * size, queries, causal, window};
-            run(set, pool, ANGLES, &(struct angles){frequencies, angles, size / 2, 1}, start, count, ids);
+            struct attend attend = {part,           output,  cache,  width,
+                                    queries * size, queries, causal, window};
+            run(set, pool, ANGLES, &(struct angles){frequencies, angles, size / 2, 1}, start, count,
+                ids);
             run(set, pool, REMEMBER, &remember, start, count, ids);
             run(set, pool, ATTEND, &attend, start, count, ids);
         }

@@ -43,7 +43,8 @@ INLINE void store_head(const struct cache *cache, uint8_t *page, int slot, const
     float inverse = 1;
     if (cache->bits == 8) {
         floats largest = splat(1e-20f);
-        for (int i = 0; i < padded; i += LANES) largest = maximum(largest, absolute(load(head + i)));
+        for (int i = 0; i < padded; i += LANES)
+            largest = maximum(largest, absolute(load(head + i)));
         inverse = 1.0f / (page_scales(cache, page)[slot] = maximum_of(largest) / 127);
     }
     for (int i = 0; i < padded; i += LANES) {
@@ -72,7 +73,8 @@ static void remember_rows(const void *argument, int begin, int end) {
             float *x = remember->projections + (size_t)row * remember->width +
                        (remember->query_heads + head) * size;
             position_head(x, size, head < 0 ? remember->query_norm : remember->key_norm,
-                          remember->epsilon, remember->angles ? remember->angles + row * size : NULL);
+                          remember->epsilon,
+                          remember->angles ? remember->angles + row * size : NULL);
             if (head < 0) continue;
             int position = task->rows[row].keys[POSITION];
             int page = task->rows[row].pages[position / PAGE], slot = position % PAGE;
@@ -187,12 +189,12 @@ static void attend_queries(const struct cache *cache, struct queries *queries, i
     int start = queries->first[0] / PAGE * PAGE, last = queries->end[count - 1];
     for (int end; start < last; start = end) {
         end = MIN((start / SEGMENT + 1) * SEGMENT, last);
-#define CASE(n)                                                            \
-    if (count == n) {                                                      \
+#define CASE(n)                                                                 \
+    if (n <= QUERY_TILE && count == n) {                                        \
         if (cache->bits == 8) attend_segment(cache, queries, start, end, n, 8); \
-        else attend_segment(cache, queries, start, end, n, 16);            \
+        else attend_segment(cache, queries, start, end, n, 16);                 \
     }
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+        EACH_COUNT(CASE);
 #undef CASE
     }
 }

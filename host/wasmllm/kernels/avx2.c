@@ -39,7 +39,8 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
         }
         UNROLLED (int half = 0; half < 2; half++) {
             /* Each row's step in both halves of its lane: widening applies it for nothing. */
-            __m128i bytes = _mm_loadl_epi64((const __m128i *)(tile.steps + block * PANEL + 8 * half));
+            __m128i bytes =
+                _mm_loadl_epi64((const __m128i *)(tile.steps + block * PANEL + 8 * half));
             __m256i steps = _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes));
             UNROLLED (int row = 0; row < rows; row++) {
                 floats dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(dots[row][half], steps));

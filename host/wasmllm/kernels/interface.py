@@ -5,7 +5,7 @@ from ctypes import c_float, c_int32, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
@@ -28,7 +28,7 @@ class Matrix(ctypes.Structure):
 
 
 class Output(ctypes.Structure):
-    _fields_ = (*_each(c_void_p, "floats blocks balance"), *_each(c_int32, "width bits"))
+    _fields_ = (*_each(c_void_p, "floats blocks remainders balance"), *_each(c_int32, "width bits"))
 
 
 class Cache(ctypes.Structure):
@@ -53,7 +53,7 @@ class Normalize(ctypes.Structure):
 
 class Multiply(ctypes.Structure):
     _fields_ = (
-        ("input", c_void_p),
+        *_each(c_void_p, "input remainders"),
         ("matrix", Matrix),
         ("bias", c_void_p),
         ("output", Output),

@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 2,
+    INTERFACE_VERSION = 3,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
@@ -36,10 +36,11 @@ struct matrix {
     int32_t rows, blocks, bits;
 };
 
-/* Where an operation leaves its rows: as floats, as blocks for a matrix of `bits`, or both. */
+/* Where an operation leaves its rows: as floats, as blocks for a matrix of `bits`, or both.
+ * Rows of short sequences also leave what their blocks lost in `remainders`, if there are any. */
 struct output {
     float *floats;
-    struct block *blocks;
+    struct block *blocks, *remainders;
     const float *balance; /* Multiplies what goes into blocks; the matrix was divided by it. */
     int32_t width, bits;
 };
@@ -71,7 +72,7 @@ struct normalize {
 
 /* A gated matrix alternates BLOCK rows that are activated with BLOCK rows that they multiply. */
 struct multiply {
-    const struct block *input;
+    const struct block *input, *remainders;
     struct matrix matrix;
     const float *bias;
     struct output output;

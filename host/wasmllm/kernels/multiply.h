@@ -43,12 +43,12 @@ INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
 }
 
 static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
-#define CASE(count)                                       \
-    if (count <= TILE_ROWS && rows == count) {            \
-        if (bits == 8) multiply_tile(*tile, count, 8);    \
-        else multiply_tile(*tile, count, 4);              \
+#define CASE(count)                                    \
+    if (count <= TILE_ROWS && rows == count) {         \
+        if (bits == 8) multiply_tile(*tile, count, 8); \
+        else multiply_tile(*tile, count, 4);           \
     }
-    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+    EACH_COUNT(CASE);
 #undef CASE
 }
 
@@ -78,6 +78,19 @@ static void multiply_panel(const struct matrix *matrix, int panel, const struct 
     }
 }
 
+static void add_remainders(const struct task *task, int panel, int first_row, int rows,
+                           float *sums) {
+    const struct multiply *multiply = task->arguments;
+    for (int row = 0, count; row < rows; row += count + 1) {
+        for (count = 0; row + count < rows && is_short(task, first_row + row + count);) count++;
+        if (!count) continue;
+        float more[ROW_GROUP * PANEL];
+        size_t first = (size_t)(first_row + row) * multiply->matrix.blocks;
+        multiply_panel(&multiply->matrix, panel, multiply->remainders + first, count, more);
+        for (int i = 0; i < count * PANEL; i++) sums[row * PANEL + i] += more[i];
+    }
+}
+
 INLINE void scale_panel(const struct multiply *multiply, int panel, float *sums, int rows) {
     UNROLLED (int i = 0; i < PANEL; i += LANES) {
         floats scales = load(multiply->matrix.scales + panel * PANEL + i);
@@ -87,8 +100,9 @@ INLINE void scale_panel(const struct multiply *multiply, int panel, float *sums,
     }
 }
 
-INLINE void finish_columns(const struct multiply *multiply, int first_row, int rows, int column,
+INLINE void finish_columns(const struct task *task, int first_row, int rows, int column,
                            float (*sums)[ROW_GROUP * PANEL]) {
+    const struct multiply *multiply = task->arguments;
     const struct output output = multiply->output;
     for (int row = 0; row < rows; row++) {
         size_t first = (size_t)(first_row + row) * output.width + column * BLOCK;
@@ -99,7 +113,7 @@ INLINE void finish_columns(const struct multiply *multiply, int first_row, int r
             if (multiply->gated) x[i] *= load(&sums[BLOCK / PANEL + panel][at]);
             if (multiply->accumulate) x[i] += load(output.floats + first + i * LANES);
         }
-        emit(&output, first_row + row, column, x);
+        emit(task, &output, first_row + row, column, x);
     }
 }
 
@@ -120,10 +134,12 @@ static void multiply_units(const void *argument, int begin, int end) {
         const struct block *input = multiply->input + (size_t)first_row * matrix->blocks;
         for (int i = 0; i < panels; i++) {
             multiply_panel(matrix, column * panels + i, input, rows, sums[i]);
+            if (multiply->remainders)
+                add_remainders(task, column * panels + i, first_row, rows, sums[i]);
             scale_panel(multiply, column * panels + i, sums[i], rows);
             if (multiply->activation && i < BLOCK / PANEL)
                 activate(sums[i], rows * PANEL, multiply->activation);
         }
-        finish_columns(multiply, first_row, rows, column, sums);
+        finish_columns(task, first_row, rows, column, sums);
     }
 }

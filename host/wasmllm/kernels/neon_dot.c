@@ -57,7 +57,8 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
         UNROLLED (int part = 0; part < PANEL; part += LANES) {
             int8x16_t w[8];
             UNROLLED (int quad = 0; quad < 8; quad++)
-                w[quad] = load_weights(weights_line(&tile, block, quad, bits) + 4 * part, quad, bits);
+                w[quad] =
+                    load_weights(weights_line(&tile, block, quad, bits) + 4 * part, quad, bits);
             floats steps = load_bytes(tile.steps + block * PANEL + part);
             UNROLLED (int row = 0; row < rows; row++) {
                 int32x4_t dot = vdupq_n_s32(bits == 8 ? 0 : input[row * tile.blocks].offset);

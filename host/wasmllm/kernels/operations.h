@@ -6,10 +6,14 @@
 #include "pack.h"
 #include "rows.h"
 
-#define INSTRUCTION_SET(label)                                                       \
-    {                                                                                \
-        .name = label, .pack = pack_rows,                                            \
-        .operations = {[GATHER] = gather_rows, [NORMALIZE] = normalize_rows,         \
-                       [MULTIPLY] = multiply_units, [ANGLES] = angles_rows,          \
-                       [REMEMBER] = remember_rows, [ATTEND] = attend_units},         \
+#define INSTRUCTION_SET(label)                       \
+    {                                                \
+        .name = label,                               \
+        .pack = pack_rows,                           \
+        .operations = {[GATHER] = gather_rows,       \
+                       [NORMALIZE] = normalize_rows, \
+                       [MULTIPLY] = multiply_units,  \
+                       [ANGLES] = angles_rows,       \
+                       [REMEMBER] = remember_rows,   \
+                       [ATTEND] = attend_units},     \
     }

@@ -81,8 +81,8 @@ INLINE void store_block_bytes(void *target, const floats x[BLOCK_VECTORS]) {
     }
 }
 
+/* `x` has been rotated. What rounding loses is left in it. */
 INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], int weight_bits) {
-    rotate(x);
     /* AVX2 adds the products of two neighbours with saturation, so their sum is bounded too. */
     floats largest = magnitudes(x);
     UNROLLED (int i = 0; i < QUARTER; i++) {
@@ -93,20 +93,26 @@ INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], i
     float by_length = longer_half(x) * (1.0f / (MAX_ACTIVATION_LENGTH - ROUNDING_LENGTH));
     block->scale = MAX(by_size, by_length);
 
-    floats inverse = splat(1.0f / block->scale), halves[2] = {0};
+    floats inverse = splat(1.0f / block->scale), rounded[BLOCK_VECTORS], halves[2] = {0};
     UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
-        x[i] = nearest(x[i] * inverse);
-        halves[i / (2 * QUARTER)] += x[i];
+        rounded[i] = nearest(x[i] * inverse);
+        halves[i / (2 * QUARTER)] += rounded[i];
+        x[i] = multiply_add(rounded[i], splat(-block->scale), x[i]);
     }
-    store_block_bytes(block->values, x);
+    store_block_bytes(block->values, rounded);
     bool finite = block->scale < INFINITY; /* If not, the scale spoils the result anyway. */
     block->offset = finite ? block_offset((int)sum_of(halves[0]), (int)sum_of(halves[1]),
                                           zero_point(weight_bits))
                            : 0;
 }
 
+INLINE bool is_short(const struct task *task, int row) {
+    return task->rows[row].length <= SHORT_SEQUENCE;
+}
+
 /* Writes block `column` of a row of an operation's output. */
-INLINE void emit(const struct output *output, int row, int column, floats x[BLOCK_VECTORS]) {
+INLINE void emit(const struct task *task, const struct output *output, int row, int column,
+                 floats x[BLOCK_VECTORS]) {
     if (output->floats) {
         float *target = output->floats + (size_t)row * output->width + column * BLOCK;
         int count = output->width - column * BLOCK;
@@ -115,9 +121,13 @@ INLINE void emit(const struct output *output, int row, int column, floats x[BLOC
         if (count < BLOCK) memcpy(target, last, count * sizeof(float));
     }
     if (output->blocks) {
-        struct block *block = output->blocks + (size_t)row * (output->width / BLOCK) + column;
+        size_t index = (size_t)row * (output->width / BLOCK) + column;
         UNROLLED (int i = 0; i < BLOCK_VECTORS; i++)
             x[i] *= load(output->balance + column * BLOCK + i * LANES);
-        quantize_activations(block, x, output->bits);
+        rotate(x);
+        int terms = output->remainders && is_short(task, row) ? 2 : 1;
+        for (int i = 0; i < terms; i++)
+            quantize_activations((i ? output->remainders : output->blocks) + index, x,
+                                 output->bits);
     }
 }

@@ -58,7 +58,7 @@ static void normalize_rows(const void *argument, int begin, int end) {
                 if (normalize.norm) x[i] = (x[i] - mean) * scale * load(normalize.weight + at);
                 if (normalize.bias) x[i] += load(normalize.bias + at);
             }
-            emit(&normalize.output, row, column, x);
+            emit(task, &normalize.output, row, column, x);
         }
     }
 }

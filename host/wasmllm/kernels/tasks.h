@@ -10,9 +10,10 @@
 #define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
 
 enum {
-    LINE = 4 * PANEL, /* Bytes: four weights for each row of a panel, and a line of the cache. */
-    ROW_GROUP = 64, /* Rows that pass over a matrix together: their blocks stay in cache. */
-    QUERY_TILE = 6, /* Queries that share each load of a key or value. */
+    LINE = 4 * PANEL,   /* Bytes: four weights for each row of a panel, and a line of the cache. */
+    ROW_GROUP = 64,     /* Rows that pass over a matrix together: their blocks stay in cache. */
+    SHORT_SEQUENCE = 8, /* Too few tokens for their errors to average out in an embedding. */
+    QUERY_TILE = 6,     /* Queries that share each load of a key or value. */
 };
 
 struct row {

@@ -9,6 +9,11 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16") for
 
+/* Repeats a statement for each size of a tile, so that each is compiled with a constant. */
+#define EACH_COUNT(statement)                                                                  \
+    statement(1) statement(2) statement(3) statement(4) statement(5) statement(6) statement(7) \
+        statement(8)
+
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));

@@ -19,8 +19,8 @@ def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> Graph:
 
     graph = Graph(Heads(count, count, hidden // count), bits)
     stream = graph.floats(hidden)
-    normed = graph.blocks(hidden)
-    activated = graph.blocks(inner)
+    normed = graph.blocks(hidden, refined=True)
+    activated = graph.blocks(inner, refined=True)
     projections = graph.floats(3 * hidden)
     attended = graph.floats(hidden), graph.blocks(hidden)
 

@@ -45,6 +45,7 @@ class Blocks:
     """Each row of a batch, quantised to be multiplied by a matrix."""
 
     width: int
+    remainders: "Blocks | None" = None
 
 
 @dataclass
@@ -93,8 +94,9 @@ class Graph:
     def floats(self, size: int) -> Floats:
         return Floats(size, padded(size))
 
-    def blocks(self, size: int) -> Blocks:
-        return Blocks(padded(size))
+    def blocks(self, size: int, *, refined: bool = False) -> Blocks:
+        """If refined, rows of short sequences get twice the bits, at twice the cost."""
+        return Blocks(padded(size), Blocks(padded(size)) if refined else None)
 
     def result(self, size: int) -> Floats:
         self.output = Floats(size, size)
@@ -153,6 +155,7 @@ class Graph:
         self._add(
             interface.Multiply,
             input=source,
+            remainders=source.remainders,
             matrix=written.reader,
             bias=Vector(tuple(biases), gated) if biases else None,
             output=self._output(target),

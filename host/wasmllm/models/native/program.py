@@ -143,7 +143,7 @@ class Program:
             case Blocks():
                 return self._buffer(value, value.width // BLOCK * BLOCK_BYTES)
             case Output(floats, Blocks() as blocks, _, Matrix() as reader):
-                buffers = self._link(floats), self._link(blocks)
+                buffers = map(self._link, (floats, blocks, blocks.remainders))
                 balance = self._weights.addresses(reader)[-1]
                 return interface.Output(*buffers, balance, blocks.width, reader.bits)
             case Output(Floats() as floats):

@@ -59,9 +59,10 @@ class NativeGenerator:
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
-        cache = self._program.cache
-        # Without the copy, numpy would take the two for overlapping and make a slower one.
-        cache[:, :, :, target] = cache[:, :, :, source].copy()
+        # As single items in one dimension, which numpy copies without a buffer in between.
+        *_, pages, page_bytes = self._program.cache.shape
+        parts = self._program.cache.view(f"V{page_bytes}").reshape(-1, pages)
+        parts[:, target] = parts[:, source]
 
     def release(self, sequence: int) -> None:
         """Nothing is kept outside the pages."""
