@@ -120,14 +120,11 @@ class Program:
         for index, node in enumerate(self._graph.nodes):
             if matrix := node.arguments.get("matrix"):
                 rows = batch.wanted if node.only_wanted else len(batch.tokens)
-                yield (
-                    matrix,
-                    self._buffers[node.arguments["input"]][:rows].reshape(rows, -1, BLOCK_BYTES),
-                )
+                blocks = self._buffers[node.arguments["input"]][:rows]
+                yield matrix, blocks.reshape(rows, -1, BLOCK_BYTES)
             if index < len(self._graph.nodes) - 1:
-                self._kernels.run(
-                    (interface.Operation * 1)(self._operations[index]), batch.structure()
-                )
+                alone = (interface.Operation * 1)(self._operations[index])
+                self._kernels.run(alone, batch.structure())
 
     def _link(self, value: Any) -> Any:
         match value:
