@@ -327,6 +327,9 @@ def test_an_unchanged_guest_in_a_second_host_shares_the_replicas(cluster, local_
 
 
 def test_the_private_cluster_is_all_on_loopback(cluster):
+    from ray._private import auto_init_hook
+
+    assert not auto_init_hook.enable_auto_connect, "Ray could start another with its own defaults"
     addresses = set()
     for process in [*descendants("ray"), *workers()]:
         with suppress(psutil.NoSuchProcess):

@@ -1,9 +1,11 @@
 """`wasmllm serve` on tiny models, and a guest run from the command line."""
 
+import json
 import subprocess
 import sys
 
 import psutil
+from safetensors.numpy import load_file, save_file
 
 from tests.support.scripts import scripted_guest, write_config
 from tests.support.server import start
@@ -15,6 +17,10 @@ def tiny_models(directory):
     endless = directory / "endless"
     copy_model("llama", endless)
     edit_json(endless / "config.json", max_position_embeddings=400_000)
+    weights = load_file(endless / "model.safetensors")
+    added = json.loads((endless / "tokenizer.json").read_bytes())["added_tokens"]
+    weights["lm_head.weight"][[token["id"] for token in added]] = 0  # Never the likeliest.
+    save_file(weights, endless / "model.safetensors", {"format": "pt"})
     limits = {"max_input_tokens": 2000, "max_total_tokens": 400_000, "speculation": False}
     return {
         "chat": {"path": endless, "threads": 1, **limits},

@@ -34,7 +34,7 @@ EITHER = {
     "wrong-json": (reply({"hello": TOKEN}), "LlmError", "check `url` and `api_type`", "", 1),
     "error-200": (reply(ECHO), "LlmError", "reported an error", "", 1),
     "redirect": (reply(b"", 307, location="/elsewhere"), "LlmError", "HTTP 307", "", 1),
-    "silent": (stall, "TimedOutError", "sent nothing for 2 s", "", 1),
+    "silent": (stall, "TimedOutError", "sent nothing for 4 s", "", 1),
     "oversized": (reply(HUGE), "LlmError", "more than 1 MiB", "", 1),
 }
 STREAMED = {
@@ -80,7 +80,7 @@ def ordeal(tmp_path_factory):
             "".join(
                 f'[models.{name}.remote]\nurl = "{url}"\napi_type = "{name.partition("-")[0]}"\n'
                 'auth_token_env = "REMOTE_TOKEN"\nmax_reply_mib = 1\n'
-                f"timeout_seconds = {2 if name.endswith(('silent', 'stalled')) else 120}\n"
+                f"timeout_seconds = {4 if name.endswith(('silent', 'stalled')) else 120}\n"
                 for name, url in urls.items()
             )
         )

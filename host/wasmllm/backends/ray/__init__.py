@@ -6,16 +6,18 @@ import importlib.util
 import logging
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import structs
 
 from wasmllm.backends.calls import Call
 from wasmllm.backends.local import preloaded
-from wasmllm.backends.ray.private_cluster import PrivateCluster
+from wasmllm.backends.ray.private_cluster import private_cluster
 from wasmllm.backends.ray.routing import Sessions
 from wasmllm.backends.relay import Relay, Report
 from wasmllm.config.compute import RayCompute, Replicas
@@ -24,7 +26,7 @@ from wasmllm.config.runtime import RuntimeConfig, Tables
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine.events import Ending, Request
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
-from wasmllm.inference import ModelStatus
+from wasmllm.inference import ModelStatus, Text, TokenizeRequest
 from wasmllm.models.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_LEAVING_SECONDS = 5.0
 
 
 class RayBackend:
@@ -43,22 +47,25 @@ class RayBackend:
             raise ConfigError('`type = "ray"` needs Ray; install wasmllm with the extra `[ray]`')
         self._config = config
         self._compute = compute
+        self._address = compute.address or os.environ.get("RAY_ADDRESS")
         self._catalog = Catalog(config)
-        self._private = PrivateCluster()
         self._lock = threading.Lock()
         self._deploying = threading.Lock()
         self._deployments: dict[str, Future[Deployment]] = {}
-        self._leave: Callable[[], None] | None = None
+        self._opened = ExitStack()
+        self._has_joined = False
+        self._is_closed = False
         self._sessions = Sessions()
         self._relay = Relay()
         for name in preloaded(config):
             try:
-                self._deployment(name)
+                self._catalog.locate(name)
+                self.submit(TokenizeRequest(model=name, tenant="", prompt=Text("")))
             except InferenceError as error:
                 log.warning("cannot preload `%s`: %s", name, error)
 
     def submit(self, request: Request) -> Call:
-        work = functools.partial(self._run, self._deployment(request.model), request)
+        work = functools.partial(self._run, request)
         return self._relay.start(request, self._config.model(request.model).request_places, work)
 
     def models(self) -> list[str]:
@@ -71,15 +78,18 @@ class RayBackend:
 
     def close(self) -> None:
         """Deployments on a shared cluster stay, for the other hosts."""
+        self._is_closed = True
         self._relay.close()
-        with self._deploying:
-            if self._leave is not None:
-                self._leave()
-                self._leave = None
-            self._private.stop()
+        # Ray tries for minutes to join a cluster that is not there, and cannot be interrupted.
+        patience = _LEAVING_SECONDS if self._address else -1
+        if self._deploying.acquire(timeout=patience):
+            try:
+                self._opened.close()
+            finally:
+                self._deploying.release()
 
-    async def _run(self, pending: "Future[Deployment]", request: Request, report: Report) -> Ending:
-        deployment = await asyncio.wrap_future(pending)
+    async def _run(self, request: Request, report: Report) -> Ending:
+        deployment = await asyncio.wrap_future(self._deployment(request.model))
         with self._sessions.of(request, self._replicas(request.model)) as session:
             return await deployment.run(request, session, report)
 
@@ -99,20 +109,34 @@ class RayBackend:
 
     def _deploy(self, name: str, config: RuntimeConfig) -> "Deployment":
         with self._deploying:
+            if self._is_closed:
+                raise InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
             try:
-                # Before the import: Ray reads its environment as it loads.
-                address = self._compute.address or os.environ.get("RAY_ADDRESS")
-                address = address or self._private.start()
-                from wasmllm.backends.ray import deployment
+                self._join()
+                from wasmllm.backends.ray.deployment import Deployment
 
-                if self._leave is None:
-                    self._leave = deployment.join(address)
-                return deployment.Deployment(name, config, self._replicas(name))
+                deployment = Deployment(name, config, self._replicas(name))
+                return self._opened.enter_context(closing(deployment))
             except Exception as error:
                 log.warning("cannot deploy `%s` on Ray: %s", name, error)
                 raise InferenceError(
                     ErrorKind.RUNTIME, f"cannot deploy `{name}` on Ray; see the host's log"
                 ) from None
+
+    def _join(self) -> None:
+        """A program that has us as a plugin may have connected already, and is left so."""
+        if self._has_joined:
+            return
+        with ExitStack() as stack:
+            address = None
+            if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+                # Before the import: Ray reads its environment as it loads.
+                address = self._address or stack.enter_context(private_cluster())
+            from wasmllm.backends.ray.deployment import connection
+
+            stack.enter_context(connection(address))
+            self._opened.enter_context(stack.pop_all())
+        self._has_joined = True
 
     def _replicas(self, name: str) -> Replicas:
         return self._config.model(name).ray or self._compute

@@ -4,13 +4,16 @@ import contextlib
 import hashlib
 import importlib.metadata
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from urllib.parse import quote
 
 import msgspec
 import ray
 from ray import serve
+from ray._private import auto_init_hook
 from ray.exceptions import RayActorError, RayError
+from ray.experimental import internal_kv
 from ray.serve.exceptions import BackPressureError, RayServeException, ReplicaUnavailableError
 
 from wasmllm.backends.ray.replica import Farewell, Replica
@@ -24,28 +27,29 @@ from wasmllm.inference import ModelStatus
 log = logging.getLogger(__name__)
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_NAMESPACE = "wasmllm"
 _HEALTH_CHECK_SECONDS = 2.0
 _RETRY_SECONDS = 1.0
 _COUNTERS = ("cached_tokens", "preemptions", "loads", "failures")
 
 
-def join(address: str) -> Callable[[], None]:
-    """Connect, unless the program that we are a plugin in has. Returns the way to leave."""
-    if is_ours := not ray.is_initialized():
-        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    try:
+@contextlib.contextmanager
+def connection(address: str | None) -> Iterator[None]:
+    """With no address, this process is connected already."""
+    with contextlib.ExitStack() as stack:
+        if address is not None:
+            # Or Serve's threads, which outlive the connection, start a cluster with Ray's defaults.
+            auto_init_hook.enable_auto_connect = False
+            ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
+            stack.callback(ray.shutdown)
+            logging.getLogger("ray.serve").setLevel(logging.ERROR)
         # Requests go by handle. A Serve that is already running keeps its own options.
         serve.start(proxy_location="Disabled")
-    except Exception:
-        if is_ours:
-            ray.shutdown()
-        raise
-    return ray.shutdown if is_ours else lambda: None
+        yield
 
 
 class Deployment:
-    """Hosts with the same settings share the replicas; other settings replace them."""
+    """Hosts with the same settings share the replicas; other settings roll them over."""
 
     def __init__(self, name: str, config: RuntimeConfig, replicas: Replicas) -> None:
         self._name = name
@@ -66,16 +70,19 @@ class Deployment:
             "logging_config": {"enable_access_log": False},
         }
         settings = (importlib.metadata.version("wasmllm"), config.tables, options)
-        digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()
-        application, version = f"wasmllm-{quote(name, safe='')}", f"engine-{digest[:12]}"
+        digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).digest()
+        application = f"wasmllm-{quote(name, safe='')}"
         running = serve.status().applications.get(application)
-        if not (running and version in running.deployments and running.status != "DEPLOY_FAILED"):
+        # Deploying restarts every replica, even if nothing has changed.
+        is_current = internal_kv._internal_kv_get(application, namespace=_NAMESPACE) == digest
+        if not (running and is_current and running.status != "DEPLOY_FAILED"):
             log.info("deploying `%s` on Ray Serve as `%s`", name, application)
-            target = serve.deployment(Replica, name=version, **options).bind(config.tables)
+            target = serve.deployment(Replica, name="engine", **options).bind(config.tables)
             serve.run_many(
                 [serve.RunTarget(target, application, route_prefix=None)],
                 wait_for_applications_running=False,
             )
+            internal_kv._internal_kv_put(application, digest, namespace=_NAMESPACE)
         self._handle = serve.get_app_handle(application).options(method_name="run", stream=True)
 
     async def run(self, request: Request, session: str, report: Report) -> Ending:
@@ -116,11 +123,16 @@ class Deployment:
             self._reports[farewell.replica] = status
         return farewell.ending
 
+    def close(self) -> None:
+        """Stops telling Serve of this host's load. The replicas stay."""
+        self._handle.shutdown()
+
     def status(self, running: int) -> ModelStatus:
         """The counters of every replica that has answered this host, as it last told them."""
         reports = list(self._reports.values())
         engine = next((f": {r.description}" for r in reversed(reports) if r.description), "")
         counters = {key: sum(getattr(report, key) for report in reports) for key in _COUNTERS}
-        return ModelStatus(
+        status = ModelStatus(
             (self._name,), "remote", f"Ray Serve{engine}", running=running, **counters
         )
+        return status if engine else replace(status, state="failed" if reports else "loading")

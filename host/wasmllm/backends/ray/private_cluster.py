@@ -6,11 +6,12 @@ metadata services where it runs, even with usage statistics off.
 
 import os
 import secrets
-import signal
 import site
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from wasmllm.machine import cache_directory
@@ -24,38 +25,23 @@ _CONFINED = {
 }
 
 
-class PrivateCluster:
-    """It runs in a child process, which ends when this process closes its input or dies."""
+@contextmanager
+def private_cluster() -> Iterator[str]:
+    """Gives its address, and sets the variables by which Ray in this process may join it.
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
-        self._address = ""
-
-    def start(self) -> str:
-        """Its address. Sets the variables by which Ray, in this process, may join it."""
-        if self._process is None:
-            os.environ.update(_CONFINED)
-            # Ray reads the token once, so a process keeps one for all its clusters.
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-            assert self._process.stdout is not None
-            self._address = self._process.stdout.readline().strip()
-        if not self._address:
-            self.stop()
+    It runs in a child process, which ends when this process closes its input or dies.
+    """
+    os.environ.update(_CONFINED)
+    # Ray reads the token once, so a process keeps one for all its clusters.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
+    ) as process:
+        assert process.stdout is not None
+        if not (address := process.stdout.readline().strip()):
             raise OSError("a local Ray cluster did not start; its own message is above")
-        return self._address
-
-    def stop(self) -> None:
-        if self._process is not None:
-            process, self._process = self._process, None
-            with process:
-                pass
+        yield address
 
 
 def _serve() -> None:
@@ -79,7 +65,6 @@ def _serve() -> None:
             print(context.address_info["gcs_address"], file=answer, flush=True)
             sys.stdin.read()
         finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             ray.shutdown()
 
 

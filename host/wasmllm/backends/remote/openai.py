@@ -139,7 +139,7 @@ class OpenAiProtocol:
                 schema = _schema(source, "the JSON Schema")
                 if raw and self._kind == "llama.cpp":
                     return {"json_schema": schema}
-                named = {"name": "answer", "schema": schema}
+                named = {"name": "answer", "schema": schema, "strict": True}
                 return {"response_format": {"type": "json_schema", "json_schema": named}}
             case Choices(choices) if self._kind == "llama.cpp":
                 return {"grammar": f"root ::= {' | '.join(map(_grammar_literal, choices))}"}
