@@ -3,6 +3,8 @@
 A model is named as in the host's runtime config, and must have been granted to the guest.
 """
 
+import weakref
+
 from wasmllm_sdk.llm._contexts import Context, advance
 from wasmllm_sdk.llm._errors import (
     DeniedError,
@@ -66,3 +68,7 @@ __all__ = [
     "tokenize",
     "user",
 ]
+
+# Every resource has a finalizer, and the first one registers itself with atexit. Done here, that
+# is part of the build's snapshot; otherwise each fresh instance would pay for it.
+weakref.finalize(Context, object).detach()
