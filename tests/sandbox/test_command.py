@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -74,6 +75,11 @@ def test_the_exit_code_is_the_guests(tmp_path, body, code):
 def test_a_trap_is_one_line(tmp_path, body, says):
     with pytest.raises(ComponentError, match=rf"\A[^\n]*app\.wasm stopped: .*{says}[^\n]*\Z"):
         run_command(build(tmp_path, body), [], Guest("app"))
+
+
+def test_arguments_and_variables_need_not_be_valid_text(tmp_path):
+    odd = os.fsdecode(b"\xff")
+    assert run_command(build(tmp_path, "(i32.const 0)"), [], Guest("app"), [odd], {odd: odd}) == 0
 
 
 def test_ctrl_c_stops_a_spinning_guest_and_frees_what_it_held(tmp_path):

@@ -15,6 +15,7 @@ from wasmllm.sandbox import (
     Interface,
     LimitExceeded,
     Ok,
+    Spares,
     TimedOut,
     Trap,
     attach,
@@ -248,20 +249,55 @@ def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load):
         run(load(wat.command(body, own, ["new"], core)))
 
 
-def test_a_spare_instance_is_used_once(load):
-    used_before = "(i32.load (i32.const 0)) (i32.store (i32.const 0) (i32.const 1))"
-    program = load(wat.command(used_before))
-    program.prepare_spares(Limits())
-    assert [run(program) for _ in range(4)] == [Ok()] * 4
+def run_spare(spares, guest=None, host=None):
+    guest = guest or Guest("test")
+    guest.provide(host or Things())
+    with spares.instantiate(guest) as instance:
+        return instance.call(*RUN)
 
 
-def test_preparing_spares_shows_a_component_that_cannot_start_but_not_one_that_needs_its_host(load):
+@pytest.fixture
+def own_sandbox(sandbox):
+    """Each test may use all the pools that a sandbox allows."""
+    sandbox.pooling_engines.clear()
+    return sandbox
+
+
+@pytest.mark.parametrize("pages", [0, 1, 600], ids=["initial", "grown", "beyond what is kept"])
+def test_nothing_that_a_guest_wrote_reaches_the_next_in_its_memory(own_sandbox, load, pages):
+    at = f"(i32.const {pages << 16})"
+    body = (
+        f"(drop (memory.grow (i32.const {pages}))) (i32.load {at}) (i32.store {at} (i32.const 1))"
+    )
+    spares = Spares(own_sandbox, load(wat.command(body)), Limits())
+    assert len(own_sandbox.pooling_engines) == 1
+    assert [run_spare(spares) for _ in range(10)] == [Ok()] * 10
+
+
+def test_spares_keep_the_limits_and_do_not_bound_how_many_run_at_once(own_sandbox, load):
+    limits, together = Limits(instance_memory_mib=1), threading.Barrier(8)
+    grows = "(br_if 0 (i32.const 1) (i32.ne (memory.grow (i32.const 16)) (i32.const -1))) drop"
+    program = load(things_guest(f"(drop (call $ask)) {grows} (loop (br 0)) unreachable"))
+    spares = Spares(own_sandbox, program, limits)
+
+    def one(_):
+        with pytest.raises(TimedOut):
+            run_spare(spares, Guest("test", limits, 0.2), Things(lambda: together.wait(60)))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(one, range(16)))
+
+
+def test_spares_show_a_component_that_cannot_start_but_allow_one_that_needs_its_host(
+    own_sandbox, load
+):
     large = "(core module $large (memory 100)) (core instance (instantiate $large))"
+    program = load(wat.command("(i32.const 0)", large))
     with pytest.raises(ComponentError, match=r"cannot start .*instance_memory_mib` is 1"):
-        load(wat.command("(i32.const 0)", large)).prepare_spares(Limits(instance_memory_mib=1))
+        Spares(own_sandbox, program, Limits(instance_memory_mib=1))
 
     starts = '(func $start (drop (call $make))) (start $start) (func (export "run")'
     program = load(things_guest("(i32.const 0)").replace('(func (export "run")', starts))
-    program.prepare_spares(Limits())
     host = Things()
-    assert (run(program, host), len(host.made)) == (Ok(), 1)
+    assert run_spare(Spares(own_sandbox, program, Limits()), host=host) == Ok()
+    assert len(host.made) == 1

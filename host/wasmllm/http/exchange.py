@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import threading
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 Outcome = Literal["answered", "refused", "failed", "timed-out", "abandoned"]
 FreshInstance = AbstractContextManager[Instance]
 """Entered on the guest's thread."""
+
+_YIELD_SECONDS = 0.005
 
 
 @dataclass
@@ -68,7 +71,7 @@ class Exchange:
         self._guest_ended = False
         self._refusal: tuple[int, str] | None = None
         """The answer, if the guest is stopped before it gives one."""
-        self._complete = False
+        self._complete = threading.Event()
 
     async def run(self, fresh: FreshInstance, head: RequestHead, threads: Executor) -> None:
         """Returns when the response and the guest have both ended, in either order."""
@@ -114,6 +117,10 @@ class Exchange:
         try:
             with fresh as instance:
                 instance.call(*HANDLE, request, self._outparam)
+                self._guest.close()
+                # Clearing an instance away takes about as long as a small request, and the event
+                # loop is often woken on this thread's core. So the response goes first.
+                self._complete.wait(_YIELD_SECONDS)
         except Exit as stop:
             if stop.code:
                 raise ComponentError(f"it exited with status {stop.code}") from None
@@ -160,7 +167,7 @@ class Exchange:
                     await self._relay(response)
             finally:
                 response.close()
-        if self._complete:
+        if self._complete.is_set():
             return
         if self._visit.outcome == "timed-out":
             raise TimeoutError
@@ -195,7 +202,7 @@ class Exchange:
         self._finish()
 
     async def _fail(self, status: int, text: str) -> None:
-        if self._complete:
+        if self._complete.is_set():
             return
         self._finish()
         if self._visit.status is not None or self._connection.lost:
@@ -205,7 +212,7 @@ class Exchange:
             await send_text(self._send, status, text)
 
     def _finish(self) -> None:
-        self._complete = True
+        self._complete.set()
         self._stop_watching()
 
     def _stop_watching(self) -> None:

@@ -19,7 +19,7 @@ from wasmllm.http.app import App, Handler, StaticResponse
 from wasmllm.http.exchange import Exchange, Visit, send_text, too_large
 from wasmllm.http.routing import Mount, Router
 from wasmllm.http.server import authority
-from wasmllm.sandbox import Guest, Instance, Program, Sandbox
+from wasmllm.sandbox import Guest, Instance, Program, Sandbox, Spares
 from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLE, Network, Origin
 from wasmllm.wasi.http.fields import received
@@ -37,6 +37,7 @@ _IDLE_CONNECTIONS = 32
 @dataclass(frozen=True)
 class _Loaded:
     program: Program
+    spares: Spares
     files: filesystem.Directory
 
 
@@ -140,9 +141,8 @@ class Host:
         with self._guest_observer(guest.name):
             wasi.provide(guest, handler.environment, loaded.files, network)
             handler.provide(guest)
-            with loaded.program.instantiate(guest) as instance:
+            with loaded.spares.instantiate(guest) as instance:
                 yield instance
-        loaded.program.prepare_spares(self._limits)
 
     def _network(self, app: App, handler: Handler, scope: Scope) -> Network:
         origin = None
@@ -166,8 +166,7 @@ class Host:
 def _load(sandbox: Sandbox, handler: Handler, limits: Limits) -> _Loaded:
     program = sandbox.load(handler.source, [*wasi.INTERFACES, *handler.interfaces])
     program.require(*HANDLE)
-    program.prepare_spares(limits)
-    return _Loaded(program, filesystem.mount(handler.files))
+    return _Loaded(program, Spares(sandbox, program, limits), filesystem.mount(handler.files))
 
 
 def _head(mount: Mount, host: str, scope: Scope) -> RequestHead:

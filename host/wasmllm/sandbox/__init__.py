@@ -16,6 +16,7 @@ from wasmllm.sandbox.guest import (
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.linking import attach, link
 from wasmllm.sandbox.runtime import Instance, Program, Sandbox, Trap
+from wasmllm.sandbox.spares import Spares
 from wasmllm.sandbox.values import Err, Ok, Record, Variant
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Program",
     "Record",
     "Sandbox",
+    "Spares",
     "Store",
     "TimedOut",
     "Trap",

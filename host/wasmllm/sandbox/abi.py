@@ -224,6 +224,15 @@ def refuse_async(config: Config) -> None:
     ffi.wasmtime_config_wasm_component_model_async_set(config.ptr(), False)
 
 
+def use_pool(config: Config, **settings: int) -> None:
+    """Turn on the pooling allocator; `settings` are named as in its C API."""
+    pool = ffi.wasmtime_pooling_allocation_config_new()
+    for name, value in settings.items():
+        getattr(ffi, f"wasmtime_pooling_allocation_config_{name}_set")(pool, value)
+    ffi.wasmtime_pooling_allocation_strategy_set(config.ptr(), pool)
+    ffi.wasmtime_pooling_allocation_config_delete(pool)
+
+
 def _trap(message: str) -> int:
     error: int = _new_error(message.encode(errors="replace").replace(b"\0", b" "))
     return error

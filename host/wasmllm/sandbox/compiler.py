@@ -6,7 +6,7 @@ import os
 import platform
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,13 +29,22 @@ _ENGINE_SETTINGS_VERSION = 1
 class Compiled:
     component: Component
     memories: int
+    entry: Path | None
+    """Its place in the cache."""
+
+    def on(self, engine: Engine) -> "Compiled | None":
+        """The same native code on another engine, if that can be had without compiling."""
+        component = self.entry and _load(engine, self.entry)
+        return replace(self, component=component) if component else None
 
 
-def new_engine() -> Engine:
-    """Raise `_ENGINE_SETTINGS_VERSION` with any change here."""
+def new_engine(**pool: int) -> Engine:
+    """Raise `_ENGINE_SETTINGS_VERSION` with any change here that affects the native code."""
     config = Config()
     config.epoch_interruption = True
     abi.refuse_async(config)
+    if pool:
+        abi.use_pool(config, **pool)
     return Engine(config)
 
 
@@ -44,11 +53,12 @@ def compile_component(engine: Engine, path: Path) -> Compiled:
     if reason := binary.unsupported(content):
         raise ComponentError(f"{path} {reason}; {binary.WHAT_WORKS}")
     try:
-        component = _through_cache(engine, path, content)
+        entry = _entry(content)
+        component = _through_cache(engine, path, content, entry)
     except OSError as error:
         logger.warning("cannot use the compile cache (%s); set WASMLLM_CACHE_DIR", error)
-        component = _compile(engine, path, content)
-    return Compiled(component, binary.count_memories(content))
+        entry, component = None, _compile(engine, path, content)
+    return Compiled(component, binary.count_memories(content), entry)
 
 
 def _read(path: Path) -> bytes:
@@ -64,13 +74,16 @@ def _read(path: Path) -> bytes:
         ) from None
 
 
-def _through_cache(engine: Engine, path: Path, content: bytes) -> Component:
+def _entry(content: bytes) -> Path:
     directory = cache_directory("components")
     status = directory.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(f"other users can write to {directory}, which holds native code")
     settings = f"{version('wasmtime')}-{_ENGINE_SETTINGS_VERSION}-{platform.machine()}"
-    entry = directory / f"{hashlib.sha256(content).hexdigest()}-{settings}.cwasm"
+    return directory / f"{hashlib.sha256(content).hexdigest()}-{settings}.cwasm"
+
+
+def _through_cache(engine: Engine, path: Path, content: bytes, entry: Path) -> Component:
     if component := _load(engine, entry):
         return component
     with FileLock(entry.with_suffix(".lock")):

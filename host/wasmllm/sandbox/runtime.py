@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,9 +28,7 @@ MAX_CORE_INSTANCES = 2000
 MAX_TABLES = 64
 MAX_TABLE_ELEMENTS = 200_000
 
-_SPARES = 2
-"""One for the next guest, and one for a guest that comes while the first is being replaced."""
-_SPARE_SECONDS = 1.0
+_START_AHEAD_SECONDS = 1.0
 _SYSTEM_WASI = re.compile(r"wasi:(cli|clocks|filesystem|io|random|sockets)/[a-z-]+@0\.2")
 
 
@@ -48,6 +45,14 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Spare:
+    """An instance that no guest has used yet."""
+
+    store: Store
+    instance: StockInstance
+
+
+@dataclass(frozen=True)
 class _Export:
     index: ExportIndex
     signature: Signature
@@ -59,6 +64,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.engine = new_engine()
+        self.pooling_engines: list[Engine] = []
         self._closed = threading.Event()
         self._clock = threading.Thread(target=self._tick, name="wasmllm-epoch", daemon=True)
         self._clock.start()
@@ -88,7 +94,8 @@ class Sandbox:
 
     def _tick(self) -> None:
         while not self._closed.wait(EPOCH_SECONDS):
-            self.engine.increment_epoch()
+            for engine in (self.engine, *self.pooling_engines):
+                engine.increment_epoch()
 
 
 class Program:
@@ -103,13 +110,11 @@ class Program:
         system_wasi: bool,
     ) -> None:
         self.path = path
-        self._compiled = compiled
+        self.compiled = compiled
         self._linker = Linker(engine)
         self._system_wasi = system_wasi
         self._exports: dict[tuple[str, str], _Export] = {}
-        self._spares: dict[Limits, list[tuple[Store, StockInstance]]] = defaultdict(list)
-        self._may_prepare = not system_wasi
-        interfaces = list(interfaces)
+        self._interfaces = interfaces = list(interfaces)
 
         def provided(name: str) -> bool:
             return system_wasi and bool(_SYSTEM_WASI.fullmatch(family(name)))
@@ -143,39 +148,42 @@ class Program:
             self._reflection.check_export(name, function, signature)
         except ComponentError as error:
             raise ComponentError(f"cannot load {self.path}: {error}") from None
-        component = self._compiled.component
+        component = self.compiled.component
         index = component.get_export_index(function, component.get_export_index(name))
         assert index is not None
         write = codec.sequence_writer(signature.parameters)
         self._exports[interface, function] = _Export(index, signature, write)
 
-    def prepare_spares(self, limits: Limits) -> None:
-        """Make instances now, so that later guests with these limits need not wait for theirs."""
-        while self._may_prepare and len(self._spares[limits]) < _SPARES:
-            store, nobody = Store(self._linker.engine), Guest("", limits, _SPARE_SECONDS)
-            with attach(store, nobody):
-                try:
-                    self._spares[limits].append((store, self._start(store, nobody, None)))
-                except ComponentError as error:
-                    if nobody.failure is None:
-                        raise ComponentError(f"cannot start {self.path}: {error}") from None
-                    # It calls the host, or computes at length, as it starts. That needs its guest.
-                    self._may_prepare = False
-
     @contextmanager
-    def instantiate(self, guest: Guest, process: Process | None = None) -> Iterator["Instance"]:
+    def instantiate(
+        self, guest: Guest, process: Process | None = None, spare: Spare | None = None
+    ) -> Iterator["Instance"]:
         """A fresh instance. Leaving the block frees it and closes `guest`, whatever it did."""
-        try:
-            store, spare = self._spares[guest.limits].pop()
-        except IndexError:
-            store, spare = Store(self._linker.engine), None
+        store = spare.store if spare else Store(self._linker.engine)
         with store, attach(store, guest) as context:
-            instance = spare or self._start(store, guest, process)
+            instance = spare.instance if spare else self._start(store, guest, process)
             yield Instance(store, instance, context, self._export)
+
+    def start_ahead(self, limits: Limits) -> Spare | None:
+        """None if it calls the host, or computes at length, as it starts: that needs its guest."""
+        store, nobody = Store(self._linker.engine), Guest("", limits, _START_AHEAD_SECONDS)
+        with attach(store, nobody):
+            try:
+                return Spare(store, self._start(store, nobody, None))
+            except ComponentError as error:
+                if nobody.failure is None:
+                    raise ComponentError(f"cannot start {self.path}: {error}") from None
+        return None
+
+    def on(self, engine: Engine) -> "Program | None":
+        """The same program on another engine, if that takes it without compiling."""
+        if compiled := self.compiled.on(engine):
+            return Program(engine, self.path, compiled, self._interfaces, self._system_wasi)
+        return None
 
     def _start(self, store: Store, guest: Guest, process: Process | None) -> StockInstance:
         # Wasmtime limits each memory by itself, so a component's memories share the allowance.
-        memories = max(1, self._compiled.memories)
+        memories = max(1, self.compiled.memories)
         store.set_limits(
             memory_size=(guest.limits.instance_memory_mib << 20) // memories,
             memories=memories,
@@ -187,7 +195,7 @@ class Program:
         if self._system_wasi:
             store.set_wasi(_wasi_config(process or Process([self.path.name], {})))
         try:
-            return self._linker.instantiate(store, self._compiled.component)
+            return self._linker.instantiate(store, self.compiled.component)
         except WasmtimeError as error:
             raise _explain(error, guest) from None
 
@@ -222,12 +230,17 @@ class Instance:
 
 def _wasi_config(process: Process) -> WasiConfig:
     config = WasiConfig()
-    config.argv = [os_text.encode(errors="replace").decode() for os_text in process.arguments]
-    config.env = list(process.environment.items())
+    config.argv = list(map(_unicode, process.arguments))
+    config.env = [(_unicode(name), _unicode(value)) for name, value in process.environment.items()]
     config.inherit_stdin()
     config.inherit_stdout()
     config.inherit_stderr()
     return config
+
+
+def _unicode(text: str) -> str:
+    """A command line can hold bytes that are not UTF-8; a WIT string cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def _explain(error: WasmtimeError, guest: Guest) -> BaseException:

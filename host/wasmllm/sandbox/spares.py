@@ -1,0 +1,86 @@
+"""Instances that are made before they are needed, in memory that is used again.
+
+Most of a small request's time goes to page faults, as a Python guest touches hundreds of pages of
+a new mapping. Wasmtime's pooling allocator can keep a slot's pages and copy the initial image over
+them instead. It never gives those pages back, so each program gets only a few slots, and a burst
+overflows into ordinary instances.
+"""
+
+import resource
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from wasmllm.config.limits import Limits
+from wasmllm.errors import ComponentError
+from wasmllm.sandbox import runtime
+from wasmllm.sandbox.compiler import new_engine
+from wasmllm.sandbox.guest import Guest
+from wasmllm.sandbox.runtime import Instance, Program, Sandbox, Spare
+
+SLOTS = 3
+"""One that runs, one that is being cleared, and one for the next guest."""
+RESIDENT_BYTES = 32 << 20
+MAX_POOLS = 8
+_MAX_MEMORIES = 4
+_MAX_SLOT_MIB = 4096
+
+
+class Spares:
+    """Every instance is still fresh: none is ever given to a second guest."""
+
+    def __init__(self, sandbox: Sandbox, program: Program, limits: Limits) -> None:
+        """Raises ComponentError for a program that cannot start within `limits`."""
+        self._program = self._source = program
+        self._limits = limits
+        self._ready: list[Spare] = []
+        self._slots = threading.Semaphore(SLOTS if program.start_ahead(limits) else 0)
+        if pooled := _pooled(sandbox, program, limits):
+            self._source = pooled
+        self._refill()
+
+    @contextmanager
+    def instantiate(self, guest: Guest) -> Iterator[Instance]:
+        """As `Program.instantiate`, for a guest with the limits that were given."""
+        try:
+            program, spare = self._source, self._ready.pop()
+        except IndexError:
+            program, spare = self._program, None
+        try:
+            with program.instantiate(guest, spare=spare) as instance:
+                yield instance
+        finally:
+            if spare:
+                self._slots.release()
+                self._refill()
+
+    def _refill(self) -> None:
+        """A slot whose instance does not start is given up; guests then start their own."""
+        while self._slots.acquire(blocking=False):
+            with suppress(ComponentError):
+                if spare := self._source.start_ahead(self._limits):
+                    self._ready.append(spare)
+
+
+def _pooled(sandbox: Sandbox, program: Program, limits: Limits) -> Program | None:
+    # Wasmtime aborts the process if it cannot reserve a pool's addresses.
+    confined = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    full = len(sandbox.pooling_engines) >= MAX_POOLS
+    memories = max(1, program.compiled.memories)
+    if confined or full or memories > _MAX_MEMORIES or limits.instance_memory_mib > _MAX_SLOT_MIB:
+        return None
+    engine = new_engine(
+        total_memories=SLOTS * (memories + 1),  # A heap for garbage-collected values takes one too.
+        total_gc_heaps=SLOTS,
+        total_stacks=0,
+        total_core_instances=SLOTS * runtime.MAX_CORE_INSTANCES,
+        total_tables=SLOTS * runtime.MAX_TABLES,
+        max_memories_per_module=memories,
+        max_tables_per_module=runtime.MAX_TABLES,
+        table_elements=runtime.MAX_TABLE_ELEMENTS,
+        linear_memory_keep_resident=RESIDENT_BYTES // memories,
+        table_keep_resident=1 << 20,
+    )
+    if pooled := program.on(engine):
+        sandbox.pooling_engines.append(engine)
+    return pooled
