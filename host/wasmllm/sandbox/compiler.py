@@ -1,5 +1,6 @@
 """Compiles a component once, and maps the native code from a cache ever after."""
 
+import ctypes
 import hashlib
 import logging
 import os
@@ -95,7 +96,15 @@ def _through_cache(engine: Engine, path: Path, content: bytes, entry: Path) -> C
         except OSError as error:
             logger.warning("cannot write to the compile cache (%s); set WASMLLM_CACHE_DIR", error)
     # Mapped from a file, a guest's initial memory is shared and its code can be paged out.
-    return _load(engine, entry) or component
+    component = _load(engine, entry) or component
+    _return_free_memory()
+    return component
+
+
+def _return_free_memory() -> None:
+    """The compiler frees hundreds of megabytes, which glibc would keep for the process's life."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _load(engine: Engine, entry: Path) -> Component | None:
