@@ -2,7 +2,7 @@
 
 The stock component API cannot return the error of a `result<option<T>, E>`, wraps integers
 silently, keeps one last exception for all threads and copies lists element by element. So values
-are read and written in place (see codec.py), and calls cross here.
+are read and written in place (see layout.py), and calls cross here.
 """
 
 import ctypes
@@ -243,7 +243,7 @@ def _error(address: int) -> WasmtimeError:
 
 
 def check_layout() -> None:
-    """Refuse a wasmtime whose values are not laid out as codec.py reads and writes them."""
+    """Refuse a wasmtime whose values are not laid out as this package reads and writes them."""
     value = ffi.wasmtime_component_val_t
     found_and_expected = [
         (ctypes.sizeof(value), VALUE_SIZE),

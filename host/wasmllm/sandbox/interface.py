@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import codec, wit
+from wasmllm.sandbox import reading, wit, writing
 from wasmllm.sandbox.abi import Context, Handler
 from wasmllm.sandbox.types import ResultType, Signature
 from wasmllm.sandbox.values import Err, python_name
@@ -52,8 +52,8 @@ class Interface:
         return self._handler(signature, None if kind == "method" else owner, attribute)
 
     def _handler(self, signature: Signature, host: type | None, attribute: str) -> Handler:
-        read = codec.sequence_reader(signature.parameters)
-        write = codec.writer(signature.result) if signature.result else None
+        read = reading.sequence_reader(signature.parameters)
+        write = writing.writer(signature.result) if signature.result else None
         fallible = isinstance(signature.result, ResultType)
         expected: tuple[type[Exception], ...] = (Err, *self.errors) if fallible else ()
 
@@ -61,7 +61,7 @@ class Interface:
 
         def handle(context: Context, arguments: int, count: int, result: int, wanted: int) -> None:
             if (count, wanted) != arity:
-                raise codec.WrongType
+                raise reading.WrongType
             values = read(context, arguments)
             receiver = context.guest.hosts.get(host) if host else values.pop(0)
             if receiver is None:

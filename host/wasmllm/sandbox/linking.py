@@ -9,7 +9,7 @@ from wasmtime import Store, WasmtimeError
 from wasmtime.component import Component, Linker, LinkerInstance
 
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import abi, codec
+from wasmllm.sandbox import abi, writing
 from wasmllm.sandbox.guest import Guest
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.reflection import Reflection, family
@@ -71,7 +71,7 @@ def _define(
 ) -> None:
     for resource, handle in reflection.resources[name].items():
         if resource not in defined:
-            abi.define_resource(instance, resource, codec.type_number(handle))
+            abi.define_resource(instance, resource, writing.type_number(handle))
             defined.add(resource)
     for function, found in reflection.functions[name].items():
         what = f"`{function}` of {name}" if name else f"`{function}`"

@@ -14,7 +14,7 @@ from wasmtime.component import Instance as StockInstance
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import abi, codec, wit
+from wasmllm.sandbox import abi, reading, wit, writing
 from wasmllm.sandbox.compiler import Compiled, compile_component, new_engine
 from wasmllm.sandbox.guest import Exit, Guest
 from wasmllm.sandbox.interface import Interface
@@ -56,7 +56,7 @@ class Spare:
 class _Export:
     index: ExportIndex
     signature: Signature
-    write_arguments: codec.Writer
+    write_arguments: writing.Writer
 
 
 class Sandbox:
@@ -151,7 +151,7 @@ class Program:
         component = self.compiled.component
         index = component.get_export_index(function, component.get_export_index(name))
         assert index is not None
-        write = codec.sequence_writer(signature.parameters)
+        write = writing.sequence_writer(signature.parameters)
         self._exports[interface, function] = _Export(index, signature, write)
 
     @contextmanager
@@ -225,7 +225,7 @@ class Instance:
                 self._context.call(target, start, count, result, kind is not None)
             except WasmtimeError as error:
                 raise _explain(error, self._context.guest) from None
-            return codec.reader(kind)(self._context, result) if kind else None
+            return reading.reader(kind)(self._context, result) if kind else None
 
 
 def _wasi_config(process: Process) -> WasiConfig:
