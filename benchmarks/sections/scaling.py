@@ -25,6 +25,8 @@ def run(bench: Bench) -> Iterator[Result]:
     def texts(host: Host, times: int) -> object:
         return host.embed("MiniLM", mixed_texts(50 * times))
 
+    with serve(bench, {}):
+        pass  # The first host compiles the guest, which would hide the peaks of the work.
     growth = _multiplications(10 * USUAL_PROMPT) / _multiplications(USUAL_PROMPT)
     yield from _scale(bench, "A prompt of 2,000 tokens", "135M", prompt, growth)
     yield from _scale(bench, "40 streams", "135M", streams, 10)

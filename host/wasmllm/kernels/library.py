@@ -16,7 +16,7 @@ from wasmllm.kernels import interface
 from wasmllm.kernels.interface import Batch, Matrix, Operation
 
 CHOICE_VARIABLE = "WASMLLM_INSTRUCTION_SET"
-_REMEDY = "install a C compiler (GCC 11 or Clang 12, or later), then install wasmllm again"
+_REMEDY = "install a C compiler (a recent GCC or Clang), then install wasmllm again"
 
 
 @functools.cache
