@@ -1,5 +1,6 @@
 """Engines and back ends, driven as a worker or a host would."""
 
+import os
 from collections import defaultdict
 
 import psutil
@@ -94,12 +95,18 @@ def backend_from(directory, toml):
 
 
 def worker_processes(parent=None):
-    """The live workers that a process started, oldest first."""
+    """The live workers that a process started, oldest first; by default, those of this test."""
     found = []
     for child in psutil.Process(parent).children():
         try:
-            if "wasmllm.backends.worker_main" in child.cmdline():
+            is_ours = parent or _test_of(child.environ()) == _test_of(os.environ)
+            if is_ours and "wasmllm.backends.worker_main" in child.cmdline():
                 found.append(child)
         except psutil.Error:
             continue
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+
+def _test_of(environment):
+    """Fixtures with a wider scope keep workers of their own in this process."""
+    return environment.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
