@@ -7,13 +7,14 @@ import pickle
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from wasmllm.backends import messages
+from wasmllm.backends.lanes import Lanes
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Ending, Engine, Event, Request
 from wasmllm.engine.generating import GeneratorEngine
@@ -28,7 +29,6 @@ from wasmllm.models.loading import load_model
 
 log = logging.getLogger("wasmllm.worker")
 
-_INTAKE_THREADS = 4
 _QUICK_TOKENS = 16384
 _SWITCH_SECONDS = 0.001
 
@@ -76,7 +76,7 @@ class _Worker:
     def __init__(self, host: _Host) -> None:
         self._host = host
         self._inbox: SimpleQueue[messages.Command | _Prepared | _Answered] = SimpleQueue()
-        self._intake = ThreadPoolExecutor(_INTAKE_THREADS)
+        self._intake = Lanes()
         self._preparing: set[int] = set()
         self._step_began: float | None = None
 
@@ -121,7 +121,7 @@ class _Worker:
                 if _is_quick(request):
                     self._prepare(number, request)
                 else:
-                    self._intake.submit(self._prepare, number, request)
+                    self._intake.submit(request.tenant, partial(self._prepare, number, request))
             case messages.Cancel(number):
                 self._preparing.discard(number)
                 self._engine.cancel(number)
