@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.harness import Bench, Result
 from benchmarks.host import model, serve
@@ -23,7 +24,8 @@ def run(bench: Bench) -> Iterator[Result]:
                 functools.partial(host.generate, name, chat, 96, temperature=temperature, seed=1)
                 for name in models
             )
-            on, off = bench.take_turns(*sides)
+            # 3% is small beside the noise, so this takes three times the rounds.
+            on, off = replace(bench, rounds=3 * bench.rounds).take_turns(*sides)
             if len({answer.text for answer in on + off}) != 1:
                 raise RuntimeError("speculation changed the answer")
             rates = ([answer.decode_rate for answer in side] for side in (on, off))

@@ -71,19 +71,30 @@ def _serve(
 
 
 class _Received(Request):
-    """Its headers cross from the host only if the app reads them."""
+    """Each part crosses from the host only if the app reads it."""
 
     def __init__(self, incoming: http_types.IncomingRequest) -> None:
-        method, url = incoming.method(), incoming.path_with_query() or "/"
-        if (scheme := incoming.scheme()) and (authority := incoming.authority()):
-            url = f"{_name(scheme).lower()}://{authority}{url}"
-        super().__init__(_name(method), url, body=_wire.read_body(incoming))
+        super().__init__("", "", body=_wire.read_body(incoming))
         self._incoming = incoming
-        del self.headers
+        del self.method, self.url, self.headers
+
+    @cached_property
+    def method(self) -> str:  # type: ignore[override]
+        return _name(self._incoming.method())
+
+    @cached_property
+    def url(self) -> str:  # type: ignore[override]
+        if (scheme := self._incoming.scheme()) and (authority := self._incoming.authority()):
+            return f"{_name(scheme).lower()}://{authority}{self._target}"
+        return self._target
 
     @cached_property
     def headers(self) -> Headers:  # type: ignore[override]
         return _wire.read_headers(self._incoming)
+
+    @cached_property
+    def _target(self) -> str:
+        return (self._incoming.path_with_query() or "/").partition("#")[0]
 
 
 def _name(case: http_types.Method | http_types.Scheme) -> str:

@@ -75,13 +75,17 @@ class Request(_Message):
         """Absolute, or only a path with its query."""
 
     @property
+    def _target(self) -> str:
+        return split_url(self.url)[2]
+
+    @property
     def path(self) -> str:
         """Decoded, and without the query."""
-        return unquote(split_url(self.url)[2].partition("?")[0]) or "/"
+        return unquote(self._target.partition("?")[0]) or "/"
 
     @property
     def query(self) -> dict[str, str]:
-        return dict(parse_qsl(split_url(self.url)[2].partition("?")[2], keep_blank_values=True))
+        return dict(parse_qsl(self._target.partition("?")[2], keep_blank_values=True))
 
     @property
     def parameters(self) -> dict[str, str]:
