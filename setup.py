@@ -1,12 +1,16 @@
 """What pyproject.toml cannot say: the optional C kernels, and the SDK's generated bindings."""
 
 import runpy
+import warnings
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 KERNELS = Path("host/wasmllm/kernels")
+
+# It warns of folders that shadow a package, which this layout cannot have.
+warnings.filterwarnings("ignore", "Editable installation")
 
 
 class BuildWithBindings(build_py):

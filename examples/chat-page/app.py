@@ -38,10 +38,17 @@ def message(sent: object) -> llm.Message:
 
 def answer(turns: list[llm.Message]) -> Iterator[object]:
     messages = [llm.system(variables.get("system_prompt")), *turns]
-    while len(messages) > 3 and llm.count_tokens(MODEL, messages) > HISTORY_TOKENS:
+    while len(messages) > 3 and length(messages) > HISTORY_TOKENS:
         del messages[1:3]
     # If the reader leaves, this block is left too, and the model stops.
     with llm.stream_chat(MODEL, messages, max_tokens=ANSWER_TOKENS, temperature=0.4) as stream:
         for text in stream:
             yield {"text": text}
     yield http.Event({"finish_reason": stream.finish_reason, "usage": stream.usage}, name="done")
+
+
+def length(messages: list[llm.Message]) -> int:
+    try:
+        return llm.count_tokens(MODEL, messages)
+    except llm.UnsupportedError:  # A remote server does not count tokens, so guess.
+        return sum(len(str(each.content)) for each in messages) // 3

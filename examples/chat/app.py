@@ -13,10 +13,17 @@ def main() -> None:
     messages = [llm.system("You are a helpful assistant. Keep your answers short.")]
     for line in sys.stdin:
         messages.append(llm.user(line.strip()))
-        while len(messages) > 2 and llm.count_tokens(MODEL, messages) > HISTORY_TOKENS:
+        while len(messages) > 2 and length(messages) > HISTORY_TOKENS:
             del messages[1:3]
         with llm.stream_chat(MODEL, messages, max_tokens=100, temperature=0.2) as stream:
             for text in stream:
                 print(text, end="", flush=True)
             messages.append(stream.result().message)
         print()
+
+
+def length(messages: list[llm.Message]) -> int:
+    try:
+        return llm.count_tokens(MODEL, messages)
+    except llm.UnsupportedError:  # A remote server does not count tokens, so guess.
+        return sum(len(str(each.content)) for each in messages) // 3

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -211,6 +212,7 @@ def test_an_error_in_mid_stream_cuts_it(server):
     def fail(call):
         return call.http.EventResponse(1 // number for number in (1, 0))
 
-    with pytest.raises(httpx.RemoteProtocolError):
-        server.client.get("/", headers=script(fail)).raise_for_status()
+    # If the guest fails before the head has left, the host can still answer with a 500.
+    with suppress(httpx.RemoteProtocolError):
+        assert server.client.get("/", headers=script(fail)).status_code == 500
     assert server.logged(r"\[app/main\] ZeroDivisionError")

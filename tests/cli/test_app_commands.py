@@ -68,7 +68,7 @@ def test_check_reports_everything_and_changes_nothing(tmp_path):
     (tmp_path / "wasmllm.toml").write_text(f"models.tiny.path = '{tiny_model()}'")
     result = wasmllm("check", "-f", tmp_path)
     assert result.returncode == 0
-    assert "wasi:sockets/tcp" in result.stdout
+    assert "fail if called: wasi:sockets" in result.stdout
     assert f"model tiny: {tiny_model()}" in result.stdout
     assert sorted(file.name for file in tmp_path.iterdir()) == ["spin.toml", "wasmllm.toml"]
 

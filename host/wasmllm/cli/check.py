@@ -33,6 +33,7 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
         for name, handler in deployment.handlers.items():
             # Toolchains import all that a world has, whether or not the app calls it.
             unserved = {interface.partition("@")[0] for interface in host.unserved(handler)}
+            unserved = {"wasi:sockets" if "wasi:sockets/" in each else each for each in unserved}
             if unserved:
                 click.echo(f"imports of {name} that fail if called: {', '.join(sorted(unserved))}")
     models = [describe_model(config, name) for name in deployment.models]
