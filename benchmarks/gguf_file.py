@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from wasmllm.models.directory import ModelDirectory
+from wasmllm.store.directory import ModelDirectory
 
 
 def write_gguf(directory: ModelDirectory, file: Path) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from wasmllm.models.directory import read_directory
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.store.directory import read_directory
+from wasmllm.text.tokenizer import Tokenizer
 
 REPOSITORIES = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -16,7 +16,7 @@ from benchmarks.gguf_file import write_gguf
 from benchmarks.harness import seconds
 from benchmarks.inputs import model_path
 from wasmllm.machine import cache_directory
-from wasmllm.models.directory import read_directory
+from wasmllm.store.directory import read_directory
 
 _MAX_BATCH = 2560
 

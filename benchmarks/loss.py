@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.models import native
-from wasmllm.models.directory import read_directory
-from wasmllm.models.runner import PAGE_SIZE, Step
+from wasmllm.runners import native
+from wasmllm.runners.protocol import PAGE_SIZE, Step
+from wasmllm.store.directory import read_directory
 
 Logits = NDArray[np.float32]
 

@@ -31,7 +31,7 @@ def test_a_wheel_builds_without_a_compiler_and_has_all_else(tmp_path):
     for pattern in ("*.c", "*.h", "*.py"):
         assert names(installed / "wasmllm", pattern) == names(source / "host/wasmllm", pattern)
 
-    script = "from wasmllm.models import native; print(native.__file__, native.unavailable())"
+    script = "from wasmllm.runners import native; print(native.__file__, native.unavailable())"
     said = subprocess.check_output([sys.executable, "-c", script], cwd=installed, text=True)
     assert said.startswith(str(installed))
     assert "not compiled" in said

@@ -20,9 +20,9 @@ from wasmllm.backends import open_backend
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.inference import Deadline, GenerateRequest, Options, Text, TokenizeRequest, drain
 from wasmllm.machine import cache_directory
-from wasmllm.models import native
-from wasmllm.models.directory import read_directory
-from wasmllm.models.runner import PAGE_SIZE
+from wasmllm.runners import native
+from wasmllm.runners.protocol import PAGE_SIZE
+from wasmllm.store.directory import read_directory
 
 TRANSFORMERS_SCRIPT = """
 import sys, torch, transformers

@@ -14,8 +14,8 @@ from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import Host, model, serve
 from benchmarks.inputs import Prompts, model_path, prose_tokens
 from benchmarks.llama_peer import Llama, load_model, system_info
-from wasmllm.models import native
-from wasmllm.models.directory import read_directory
+from wasmllm.runners import native
+from wasmllm.store.directory import read_directory
 
 STREAMS = 16
 

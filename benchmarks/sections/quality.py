@@ -8,7 +8,7 @@ from benchmarks.harness import Bench, Result
 from benchmarks.inputs import model_path, prose_tokens
 from benchmarks.llama_peer import Llama, load_model
 from benchmarks.loss import measure_loss, native_logits, reference_logits
-from wasmllm.models.native import Quantize
+from wasmllm.runners.native import Quantize
 
 Setting = tuple[Quantize, Literal["float16", "int8"]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import Host, model, peak_bytes, serve, worker_of
 from benchmarks.inputs import Prompts, mixed_texts, model_path
-from wasmllm.models.directory import read_directory
+from wasmllm.store.directory import read_directory
 
 USUAL_PROMPT = 200
 NOISE = 1.1

@@ -146,7 +146,7 @@ def status_of(subject):
 
 
 def workers():
-    return descendants("wasmllm.backends.worker_main")
+    return descendants("wasmllm.engine.worker")
 
 
 def busy_workers():

@@ -23,7 +23,7 @@ from tests.support.tiny_models import (
     tiny_model,
 )
 from wasmllm.inference import Text
-from wasmllm.models.runner import PAGE_SIZE, Step
+from wasmllm.runners.protocol import PAGE_SIZE, Step
 
 SEQUENCES = [random_tokens(count, seed=count) for count in (90, 37, 5, 50)]
 FLOAT32_ERROR = 1e-4

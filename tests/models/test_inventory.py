@@ -7,7 +7,7 @@ from tests.support.tiny_models import copy_model, tiny_model
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError, ModelError, WasmllmError
 from wasmllm.models import inventory
-from wasmllm.models.catalog import Catalog, ModelSource
+from wasmllm.store.catalog import Catalog, ModelSource
 
 NOT_NAMES = ["", ".", "..", "../outside", "llama/chat", "/", "chat/", "chat\0", "x" * 5000]
 

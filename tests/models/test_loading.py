@@ -15,10 +15,10 @@ from tests.support.reference import load, random_tokens, run_together
 from tests.support.tiny_models import copy_model, edit_json, tiny_model
 from wasmllm.config.models import Precision
 from wasmllm.errors import ModelError
-from wasmllm.models import native
-from wasmllm.models.choice import choose
-from wasmllm.models.directory import read_directory
-from wasmllm.models.weights import INDEX, SINGLE, read_header
+from wasmllm.runners import native
+from wasmllm.runners.choice import choose
+from wasmllm.store.directory import read_directory
+from wasmllm.store.weights import INDEX, SINGLE, read_header
 
 both_runners = pytest.mark.parametrize("dtype", ["auto", "float32"])
 

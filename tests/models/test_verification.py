@@ -4,8 +4,8 @@ from tests.support.hub import SMOL, snapshot
 from tests.support.reference import pack_with_a_transposed_matrix
 from tests.support.tiny_models import tiny_model
 from wasmllm.config.models import Precision
-from wasmllm.models.catalog import ModelSource
 from wasmllm.models.verification import Figure, verify
+from wasmllm.store.catalog import ModelSource
 
 
 @pytest.fixture(autouse=True)

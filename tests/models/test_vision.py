@@ -13,7 +13,7 @@ from tests.support.hub import VISION, snapshot
 from tests.support.reference import greedy, load, relative_error, run_together, transformers_model
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, Image, Message
-from wasmllm.models.images import FORMATS, MAX_IMAGE_BYTES, MAX_IMAGES, decode_image
+from wasmllm.text.images import FORMATS, MAX_IMAGE_BYTES, MAX_IMAGES, decode_image
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.errors import InferenceError
 from wasmllm.inference import Chunk, Completion, GenerateRequest, Options, Outcome, Text
-from wasmllm.models.catalog import ModelSource
 from wasmllm.models.loading import load_model
+from wasmllm.store.catalog import ModelSource
 
 
 def load(path, threads=1, **settings):
@@ -100,7 +100,7 @@ def worker_processes(parent=None):
     for child in psutil.Process(parent).children():
         try:
             is_ours = parent or _test_of(child.environ()) == _test_of(os.environ)
-            if is_ours and "wasmllm.backends.worker_main" in child.cmdline():
+            if is_ours and "wasmllm.engine.worker" in child.cmdline():
                 found.append(child)
         except psutil.Error:
             continue

@@ -8,12 +8,12 @@ from unittest import mock
 import numpy as np
 
 from wasmllm.config.models import Precision
-from wasmllm.models import native
-from wasmllm.models.catalog import ModelSource
-from wasmllm.models.directory import read_directory
 from wasmllm.models.loading import load_model
-from wasmllm.models.native import weights
-from wasmllm.models.runner import PAGE_SIZE, Step
+from wasmllm.runners import native
+from wasmllm.runners.native import weights
+from wasmllm.runners.protocol import PAGE_SIZE, Step
+from wasmllm.store.catalog import ModelSource
+from wasmllm.store.directory import read_directory
 
 
 def load(path, threads=1, **precision):

@@ -8,10 +8,10 @@ import numpy as np
 
 from tests.support.tiny_models import tiny_model
 from wasmllm.inference import Text
-from wasmllm.models.directory import read_directory
 from wasmllm.models.generator import PreparedPrompt
-from wasmllm.models.runner import PAGE_SIZE
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.runners.protocol import PAGE_SIZE
+from wasmllm.store.directory import read_directory
+from wasmllm.text.tokenizer import Tokenizer
 
 VOCABULARY = 512
 

@@ -10,7 +10,7 @@ from wasmllm.engine.events import Request
 from wasmllm.errors import InferenceError
 from wasmllm.inference import Chat, GenerateRequest, Message, ModelStatus, Text
 from wasmllm.machine import usable_memory
-from wasmllm.models.catalog import Catalog
+from wasmllm.store.catalog import Catalog
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass, field, replace
 from msgspec import structs
 
 from wasmllm.backends.calls import Call
-from wasmllm.backends.messages import Load
 from wasmllm.backends.worker import Worker
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.engine.events import Request
+from wasmllm.engine.messages import Load
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import ModelStatus
-from wasmllm.models.catalog import Catalog, ModelSource
+from wasmllm.store.catalog import Catalog, ModelSource
 
 log = logging.getLogger(__name__)
 

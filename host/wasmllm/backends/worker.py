@@ -18,8 +18,8 @@ from typing import Literal
 
 import psutil
 
-from wasmllm.backends import messages
 from wasmllm.backends.calls import Call
+from wasmllm.engine import messages
 from wasmllm.engine.events import EngineStats, Progress, Request
 from wasmllm.errors import ErrorKind, InferenceError
 
@@ -165,7 +165,7 @@ class Worker:
             log.debug("loading `%s`", self._name)
             # In a group of its own, Ctrl-C misses it. It ends when our end of the socket closes.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "wasmllm.backends.worker_main", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "wasmllm.engine.worker", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],

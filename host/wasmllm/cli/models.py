@@ -9,7 +9,7 @@ from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
 from wasmllm.machine import usable_cores
 from wasmllm.models import inventory
-from wasmllm.models.catalog import Catalog
+from wasmllm.store.catalog import Catalog
 
 if TYPE_CHECKING:
     from wasmllm.models.verification import Figure

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from rich import console, progress
 
-from wasmllm.models import hub
+from wasmllm.store import hub
 
 
 def pull_with_progress(repository: str, target: Path) -> None:

@@ -19,7 +19,7 @@ from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.cli.progress import pull_with_progress
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ModelError
-from wasmllm.models.catalog import ModelSource
+from wasmllm.store.catalog import ModelSource
 from wasmllm.telemetry import open_service
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import re
 
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.text.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _REPLACEMENT = "\ufffd"

@@ -13,7 +13,7 @@ from wasmllm.engine.fairness import FairShares
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import Embeddings, EmbedRequest, Relevance, RerankRequest, Usage
 from wasmllm.models.encoder import EncoderModel
-from wasmllm.models.runner import EncoderInput
+from wasmllm.runners.protocol import EncoderInput
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from wasmllm.engine.speculation import MAX_DRAFT
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import EvaluateRequest, FinishReason, GenerateRequest, Outcome
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.runner import Step
+from wasmllm.runners.protocol import Step
 
 log = logging.getLogger(__name__)
 

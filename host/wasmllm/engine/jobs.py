@@ -10,7 +10,7 @@ from wasmllm.engine.scheduler import Sequence
 from wasmllm.engine.speculation import PromptLookup
 from wasmllm.inference import Answer, Chunk, Evaluation, Outcome, Query, Usage
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.runner import Attachment
+from wasmllm.runners.protocol import Attachment
 
 
 @dataclass(eq=False, kw_only=True)

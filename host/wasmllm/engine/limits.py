@@ -7,7 +7,7 @@ from wasmllm.engine.pages import pages_for
 from wasmllm.errors import ModelError
 from wasmllm.machine import usable_memory
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.runner import PAGE_SIZE
+from wasmllm.runners.protocol import PAGE_SIZE
 
 DEFAULT_BATCH_SIZE = 32
 CPU_PREFILL_TOKENS = 256

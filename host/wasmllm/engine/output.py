@@ -8,7 +8,7 @@ from wasmllm.engine.sampling import Logits, Sampler, best_tokens, log_normaliser
 from wasmllm.engine.stops import StopFinder
 from wasmllm.inference import Candidate, Chunk, FinishReason, Options, TokenLogprob, ToolCall
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from wasmllm.engine.grammar import Grammar

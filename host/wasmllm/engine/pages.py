@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from wasmllm.models.runner import PAGE_SIZE
+from wasmllm.runners.protocol import PAGE_SIZE
 
 Key = tuple[int, ...]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from wasmllm.errors import ConfigError
-from wasmllm.wasi.signal import Signal
+from wasmllm.waking import Signal
 
 _PATIENCE_SECONDS = 0.1
 """A client can be back with its next request before its last guest has been cleared away."""

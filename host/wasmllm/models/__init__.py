@@ -1,1 +1,1 @@
-"""Model directories, and the runners that do their arithmetic."""
+"""A model that is ready to run: its files, its text and its runner, put together."""

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
-from wasmllm.models.directory import ModelDirectory, whole_number
-from wasmllm.models.files import read_object
 from wasmllm.models.pooling import read_pooling, read_scoring
-from wasmllm.models.runner import EncoderInput, EncoderRunner
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.runners.protocol import EncoderInput, EncoderRunner
+from wasmllm.store.directory import ModelDirectory, whole_number
+from wasmllm.store.files import read_object
+from wasmllm.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_LENGTH = 512
 CHARACTERS_PER_TOKEN = 32

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.inference import Chat, Image, Prompt, Text, Tokens
-from wasmllm.models.directory import ModelDirectory
-from wasmllm.models.runner import Attachment, Runner
-from wasmllm.models.tokenizer import Tokenizer
-from wasmllm.models.tools import ToolSyntax
+from wasmllm.runners.protocol import Attachment, Runner
+from wasmllm.store.directory import ModelDirectory
+from wasmllm.text.tokenizer import Tokenizer
+from wasmllm.text.tools import ToolSyntax
 
 if TYPE_CHECKING:
-    from wasmllm.models.chat import ChatFormat
-    from wasmllm.models.reference.vision import ImageReader
+    from wasmllm.runners.torch.vision import ImageReader
+    from wasmllm.text.chat import ChatFormat
 
 DEFAULT_CONTEXT_LENGTH = 2048
 """For a model that states none, as those with relative positions or recurrence may."""
@@ -95,7 +95,7 @@ class GeneratorModel:
     @functools.cached_property
     def _chat(self) -> "ChatFormat":
         """Jinja is imported on the first chat, and not on the way to a completion's first token."""
-        from wasmllm.models.chat import ChatFormat
+        from wasmllm.text.chat import ChatFormat
 
         return ChatFormat(self.directory, self.tokenizer, self.end_tokens)
 

@@ -7,10 +7,10 @@ from typing import Literal
 from wasmllm.config.compute import RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
-from wasmllm.models import native
-from wasmllm.models.catalog import Catalog, ModelSource
-from wasmllm.models.choice import TorchChoice, a_worker_would_see_gpu, choose
-from wasmllm.models.directory import Kind, read_directory
+from wasmllm.runners import native
+from wasmllm.runners.choice import TorchChoice, a_worker_would_see_gpu, choose
+from wasmllm.store.catalog import Catalog, ModelSource
+from wasmllm.store.directory import Kind, read_directory
 
 MAX_NAME_BYTES = 200
 
@@ -87,7 +87,7 @@ def destination(config: RuntimeConfig, repository: str, name: str | None) -> tup
 
 def remove(config: RuntimeConfig, name: str) -> Path:
     """Delete a model's download or its folder in the models directory, and its packed weights."""
-    from wasmllm.models import hub
+    from wasmllm.store import hub
 
     settings, found = config.model(name), Catalog(config).in_models_dir(name)
     if settings.hub is not None:

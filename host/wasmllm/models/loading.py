@@ -3,13 +3,13 @@
 import logging
 
 from wasmllm.config.models import Precision
-from wasmllm.models import native
-from wasmllm.models.catalog import ModelSource
-from wasmllm.models.choice import NativeChoice, TorchChoice, choose
-from wasmllm.models.directory import ModelDirectory, read_directory
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.tokenizer import Tokenizer
+from wasmllm.runners import native
+from wasmllm.runners.choice import NativeChoice, TorchChoice, choose
+from wasmllm.store.catalog import ModelSource
+from wasmllm.store.directory import ModelDirectory, read_directory
+from wasmllm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ Model = GeneratorModel | EncoderModel
 def load_model(source: ModelSource, precision: Precision, threads: int) -> Model:
     """Downloads a `hub` source that is not yet on this machine. Raises `ModelError`."""
     if source.hub is not None and source.awaits_download:
-        from wasmllm.models.hub import pull
+        from wasmllm.store.hub import pull
 
         logger.info("downloading %s", source.hub)
         pull(source.hub, source.directory)
@@ -47,9 +47,9 @@ def _load_native(
 def _load_torch(
     directory: ModelDirectory, tokenizer: Tokenizer, choice: TorchChoice, threads: int
 ) -> Model:
-    from wasmllm.models import reference
+    from wasmllm.runners import torch
 
     if directory.kind == "generator":
-        return reference.load_generator(directory, tokenizer, choice, threads)
-    encoder = reference.load_encoder(directory, choice, threads)
+        return torch.load_generator(directory, tokenizer, choice, threads)
+    encoder = torch.load_encoder(directory, choice, threads)
     return EncoderModel(directory, tokenizer, encoder, str(choice))

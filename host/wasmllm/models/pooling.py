@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
-from wasmllm.models.directory import ModelDirectory, read_modules, whole_number
-from wasmllm.models.files import REFETCH, is_present, read_object
-from wasmllm.models.weights import find_weight_files, read_header
+from wasmllm.store.directory import ModelDirectory, read_modules, whole_number
+from wasmllm.store.files import REFETCH, is_present, read_object
+from wasmllm.store.weights import find_weight_files, read_header
 
 Array = NDArray[np.float32]
 Stage = Callable[[Array], Array]

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from wasmllm.config.models import Precision
 from wasmllm.inference import Tokens
-from wasmllm.models import native
-from wasmllm.models.catalog import ModelSource
-from wasmllm.models.choice import NativeChoice, choose
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.models.loading import load_model
-from wasmllm.models.runner import PAGE_SIZE, Step
+from wasmllm.runners import native
+from wasmllm.runners.choice import NativeChoice, choose
+from wasmllm.runners.protocol import PAGE_SIZE, Step
+from wasmllm.store.catalog import ModelSource
 
 REFERENCE = Precision(dtype="float32", device="cpu")
 PREFILL_TOKENS = 256

@@ -17,7 +17,7 @@ from tests.support.scripts import write_config
 from tests.support.server import eventually
 from tests.support.serving import run_guest
 from wasmllm.machine import cache_directory
-from wasmllm.models.directory import read_directory
+from wasmllm.store.directory import read_directory
 
 GUEST = """
 FRANCE, GREEDY = "The capital of France is", {"temperature": 0, "max_tokens": 6}

@@ -7,7 +7,7 @@ from wasmtime import WasmtimeError
 
 from tests.support.scripts import failure, pause
 from tests.support.server import eventually
-from wasmllm.models.runner import PAGE_SIZE
+from wasmllm.runners.protocol import PAGE_SIZE
 from wasmllm_sdk import llm
 
 STORY = "Once upon a time, in a small village by the sea, there lived"

@@ -27,7 +27,7 @@ from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine.events import Ending, Request
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
 from wasmllm.inference import ModelStatus, Text, TokenizeRequest
-from wasmllm.models.catalog import Catalog
+from wasmllm.store.catalog import Catalog
 
 if TYPE_CHECKING:
     from wasmllm.backends.ray.deployment import Deployment

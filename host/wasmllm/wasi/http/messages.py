@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from wasmllm.sandbox import Charge, Err, Guest, Ok, Variant
+from wasmllm.waking import Signal
 from wasmllm.wasi.http.bodies import FutureTrailers, IncomingBody, OutgoingBody
 from wasmllm.wasi.http.fields import TOKEN, Entry, Fields
 from wasmllm.wasi.http.pipe import Pipe
 from wasmllm.wasi.io import StreamFailure
-from wasmllm.wasi.signal import Signal
 
 AUTHORITY = re.compile(r"[\w.~%!$&'()*+,;=:@\[\]-]*", re.ASCII)
 _PATH = re.compile(r"[^\x00-\x20\x7f]*")

@@ -4,9 +4,9 @@ import threading
 from collections.abc import AsyncIterator
 
 from wasmllm.sandbox import Charge, Guest
+from wasmllm.waking import Signal
 from wasmllm.wasi.http.errors import HttpError
 from wasmllm.wasi.io import CHUNK_BYTES
-from wasmllm.wasi.signal import Signal
 
 CAPACITY = 256 << 10
 

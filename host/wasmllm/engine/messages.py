@@ -1,0 +1,71 @@
+"""What a host and its worker process say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wasmllm.config.models import ModelSettings
+from wasmllm.engine.events import EngineStats, Event, Request
+from wasmllm.store.catalog import ModelSource
+
+HEARTBEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Load:
+    """The host's first message."""
+
+    source: ModelSource
+    settings: ModelSettings
+    weights: Mapping[str, float]
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Submit:
+    number: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Cancel:
+    number: int
+
+
+@dataclass(frozen=True)
+class Acknowledge:
+    number: int
+    tokens: int
+
+
+Command = Submit | Cancel | Acknowledge
+
+
+@dataclass(frozen=True)
+class Ready:
+    description: str
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    events: list[Event]
+    stats: EngineStats
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    step_seconds: float
+    """How long the current step has taken so far."""
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    message: str
+
+
+Reply = Ready | LoadFailed | Report | Heartbeat | Log

@@ -1,0 +1,203 @@
+"""A worker process: loads one model, and runs its engine until the host hangs up."""
+
+import gc
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from wasmllm.engine import messages
+from wasmllm.engine.encoding import EncoderEngine
+from wasmllm.engine.events import Ending, Engine, Event, Request
+from wasmllm.engine.generating import GeneratorEngine
+from wasmllm.engine.intake import check_ids
+from wasmllm.engine.lanes import Lanes
+from wasmllm.engine.limits import resolve_limits
+from wasmllm.errors import ErrorKind, InferenceError, WasmllmError, unexpected
+from wasmllm.inference import Chat, DetokenizeRequest, EvaluateRequest, TokenizeRequest
+from wasmllm.machine import usable_cores
+from wasmllm.models.encoder import EncoderModel
+from wasmllm.models.generator import GeneratorModel
+from wasmllm.models.loading import load_model
+
+log = logging.getLogger("wasmllm.worker")
+
+_QUICK_TOKENS = 16384
+_SWITCH_SECONDS = 0.001
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    number: int
+    job: Any
+
+
+@dataclass(frozen=True, slots=True)
+class _Answered:
+    number: int
+    ending: Ending
+
+
+class _Host(logging.Handler):
+    """The connection to the host. When it closes, for whatever reason, the process ends."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+
+    def send(self, reply: messages.Reply) -> None:
+        try:
+            with self._sending:
+                self._connection.send_bytes(pickle.dumps(reply))
+        except OSError:
+            os._exit(0)
+
+    def receive(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(messages.Log(record.levelno, self.format(record)))
+
+
+class _Worker:
+    """Only the main thread touches the engine. Others hand it things through the inbox."""
+
+    def __init__(self, host: _Host) -> None:
+        self._host = host
+        self._inbox: SimpleQueue[messages.Command | _Prepared | _Answered] = SimpleQueue()
+        self._intake = Lanes()
+        self._preparing: set[int] = set()
+        self._step_began: float | None = None
+
+    def run(self, load: messages.Load) -> None:
+        for task in (self._listen, self._beat):
+            threading.Thread(target=task, daemon=True).start()
+        try:
+            self._model = load_model(
+                load.source, load.settings.precision, load.settings.threads or usable_cores()
+            )
+            self._engine = _engine_for(self._model, load)
+        except WasmllmError as error:
+            self._host.send(messages.LoadFailed(str(error)))
+        except Exception as error:
+            log.debug("the load failed", exc_info=True)
+            remedy = "run with `--log-level debug` to see where"
+            self._host.send(messages.LoadFailed(f"{type(error).__name__}: {error}; {remedy}"))
+        else:
+            self._host.send(messages.Ready(self._model.description))
+            gc.freeze()
+            self._loop()
+
+    def _loop(self) -> NoReturn:
+        engine = self._engine
+        while True:
+            events = [] if engine.has_work else self._handle(self._inbox.get())
+            while not self._inbox.empty():
+                events += self._handle(self._inbox.get())
+            if engine.has_work:
+                if events:
+                    self._host.send(messages.Report(events, engine.stats))
+                self._step_began = time.monotonic()
+                events = engine.step()
+                self._step_began = None
+            if events or not self._preparing:
+                self._host.send(messages.Report(events, engine.stats))
+
+    def _handle(self, item: messages.Command | _Prepared | _Answered) -> list[Event]:
+        match item:
+            case messages.Submit(number, request):
+                self._preparing.add(number)
+                if _is_quick(request):
+                    self._prepare(number, request)
+                else:
+                    self._intake.submit(request.tenant, partial(self._prepare, number, request))
+            case messages.Cancel(number):
+                self._preparing.discard(number)
+                self._engine.cancel(number)
+            case messages.Acknowledge(number, tokens):
+                self._engine.acknowledge(number, tokens)
+            case _Prepared(number, job) if number in self._preparing:
+                self._preparing.remove(number)
+                return self._engine.add(job)
+            case _Answered(number, ending) if number in self._preparing:
+                self._preparing.remove(number)
+                return [(number, ending)]
+        return []
+
+    def _prepare(self, number: int, request: Request) -> None:
+        if number not in self._preparing:
+            return
+        try:
+            if isinstance(request, TokenizeRequest | DetokenizeRequest):
+                self._inbox.put(_Answered(number, _translate(self._model, request)))
+            else:
+                self._inbox.put(_Prepared(number, self._engine.prepare(number, request)))
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            self._inbox.put(_Answered(number, unexpected(error, log)))
+
+    def _listen(self) -> NoReturn:
+        while True:
+            self._inbox.put(self._host.receive())
+
+    def _beat(self) -> NoReturn:
+        while True:
+            began = self._step_began
+            self._host.send(messages.Heartbeat(time.monotonic() - began if began else 0.0))
+            time.sleep(messages.HEARTBEAT_SECONDS)
+
+
+def _is_quick(request: Request) -> bool:
+    """A guest's decoding loop waits on each of these, and they cost less than waking a thread."""
+    if not isinstance(request, EvaluateRequest):
+        return False
+    return sum(len(query.tokens) for query in request.queries) <= _QUICK_TOKENS
+
+
+def _engine_for(model: GeneratorModel | EncoderModel, load: messages.Load) -> Engine[Any]:
+    if isinstance(model, EncoderModel):
+        return EncoderEngine(model, load.settings, load.weights)
+    limits = resolve_limits(load.settings, model)
+    return GeneratorEngine(model, limits, load.weights, speculate=load.settings.speculation)
+
+
+def _translate(
+    model: GeneratorModel | EncoderModel, request: TokenizeRequest | DetokenizeRequest
+) -> tuple[int, ...] | str:
+    tokenizer = model.tokenizer
+    if isinstance(request, DetokenizeRequest):
+        size = model.vocabulary_size if isinstance(model, GeneratorModel) else 0
+        check_ids(request.tokens, max(size, tokenizer.raw.get_vocab_size()))
+        return tokenizer.decode(list(request.tokens))
+    if not isinstance(request.prompt, Chat):
+        encode = tokenizer.encode_fragment if request.fragment else tokenizer.encode
+        return tuple(encode(request.prompt.text))
+    if isinstance(model, EncoderModel):
+        raise InferenceError(
+            ErrorKind.UNSUPPORTED, f"`{request.model}` is an encoder and has no chat template"
+        )
+    return model.prepare(request.prompt).tokens
+
+
+def main() -> None:
+    # The engine needs the GIL back promptly after each step, whatever is being prepared.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    host = _Host(Connection(int(sys.argv[1])))
+    load = host.receive()
+    logging.basicConfig(handlers=[host], format="%(message)s")
+    logging.getLogger("wasmllm").setLevel(load.log_level)
+    _Worker(host).run(load)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The arithmetic of a model: on our own kernels, or through torch."""

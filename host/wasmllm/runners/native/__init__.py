@@ -1,0 +1,103 @@
+"""The native runner: the Llama family and BERT on quantised C kernels, without torch."""
+
+import functools
+from pathlib import Path
+from typing import Literal
+
+from wasmllm.errors import ModelError
+from wasmllm.kernels.library import Kernels, instruction_set, load_library
+from wasmllm.runners.native import bert, llama
+from wasmllm.runners.native.checkpoint import Checkpoint, Uncovered
+from wasmllm.runners.native.graph import Graph
+from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path, prune_cache
+from wasmllm.runners.native.runners import NativeEncoder, NativeGenerator
+from wasmllm.runners.native.weights import Measured
+from wasmllm.store.directory import ModelDirectory
+
+__all__ = [
+    "damaged",
+    "instruction_set",
+    "load_encoder",
+    "load_generator",
+    "packed_file",
+    "prune_cache",
+    "unavailable",
+    "uncovered",
+]
+
+Quantize = Literal["int8", "int4"]
+_BITS = {"int4": 4, "int8": 8, "float16": 16}
+
+
+def unavailable() -> str | None:
+    """Why the kernels cannot be used at all, with the remedy."""
+    try:
+        load_library()
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def uncovered(directory: ModelDirectory) -> str | None:
+    """What in this model's config or tensors the native runner does not know."""
+    try:
+        _describe(directory, "int8")
+    except Uncovered as error:
+        return str(error)
+    return None
+
+
+def load_generator(
+    directory: ModelDirectory,
+    quantize: Quantize,
+    kv_cache_dtype: Literal["float16", "int8"],
+    threads: int,
+) -> NativeGenerator:
+    return NativeGenerator(*_open(directory, quantize, threads), _BITS[kv_cache_dtype])
+
+
+def load_encoder(directory: ModelDirectory, quantize: Quantize, threads: int) -> NativeEncoder:
+    return NativeEncoder(*_open(directory, quantize, threads))
+
+
+def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:
+    """Where the model's packed weights are, once it has been loaded."""
+    return packed_path(directory, _describe(directory, quantize).weights, quantize)
+
+
+def damaged(directory: ModelDirectory, quantize: Quantize, threads: int) -> str | None:
+    """The name of the first tensor whose packed bytes are not what packing it afresh gives."""
+    _, packed, kernels = _open(directory, quantize, threads)
+    weight = packed.first_damaged(kernels, _measure(directory, quantize, kernels))
+    if weight is None:
+        return None
+    return " or ".join(name for name, tensor in directory.tensors.items() if tensor in weight.parts)
+
+
+def _open(
+    directory: ModelDirectory, quantize: Quantize, threads: int
+) -> tuple[Graph, PackedWeights, Kernels]:
+    graph = _describe(directory, quantize)
+    kernels = Kernels(threads)
+    measure = functools.partial(_measure, directory, quantize, kernels)
+    return graph, open_packed(directory, graph.weights, quantize, kernels, measure), kernels
+
+
+def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) -> Measured:
+    if (directory.kind, quantize) == ("generator", "int8"):
+        return {}  # It loses little as it is, and would take twice as long to pack.
+    from wasmllm.runners.native.calibration import measure_inputs  # It imports tokenizers.
+
+    return measure_inputs(directory, _describe(directory, "int8"), kernels)
+
+
+def _describe(directory: ModelDirectory, quantize: Quantize) -> Graph:
+    checkpoint = Checkpoint(directory)
+    if directory.model_type in llama.FAMILY and directory.kind == "generator":
+        graph = llama.describe(checkpoint, directory.model_type, _BITS[quantize])
+    elif directory.model_type == "bert" and directory.kind != "generator":
+        graph = bert.describe(checkpoint, directory.kind == "reranker", _BITS[quantize])
+    else:
+        raise Uncovered(f"there is no native {directory.kind} of type `{directory.model_type}`")
+    checkpoint.check_all_read()
+    return graph

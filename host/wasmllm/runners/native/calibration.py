@@ -1,0 +1,60 @@
+"""How large each input of a model's matrices runs, measured on a few texts before packing.
+
+Models keep values of many times the usual size on first tokens, separators and punctuation, and
+their weights do not tell where. Left alone, those values would set the error of whole blocks.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wasmllm.kernels.interface import BLOCK, RowKey
+from wasmllm.kernels.library import Kernels
+from wasmllm.runners.native.graph import Graph
+from wasmllm.runners.native.packed import pack_draft
+from wasmllm.runners.native.program import Batch, Program
+from wasmllm.runners.native.weights import Measured
+from wasmllm.store.directory import ModelDirectory
+from wasmllm.text.tokenizer import Tokenizer
+
+_TEXTS = (
+    *("", "yes", "Stop!", "why?", "well,", "Paris.", "42", "red shoes", "(see below)", "a; b: c"),
+    *("apple", "maybe", "thanks", "blue.", "seven,", "running", "Tokyo", "under?", "sorry!", "-"),
+    "How much is a ticket?",
+    "She didn't answer.",
+    "Error 404: page not found",
+    "Das Wetter ist schön.",
+    "今天天气很好。",
+    "The committee will publish its findings in March, after the last hearing.",
+    "def area(radius):\n    return math.pi * radius ** 2\n",
+    "Doctors recommend drinking water and resting for two or three days.",
+)
+
+
+def measure_inputs(directory: ModelDirectory, graph: Graph, kernels: Kernels) -> Measured:
+    """`graph` is the model with 8 bits, whatever it is to be packed with."""
+    tokenizer, limits, batch = Tokenizer(directory), graph.table_rows, Batch()
+    for text in _TEXTS:
+        tokens = tokenizer.encode_text(text, add_special_tokens=True).ids[
+            : limits.get(RowKey.POSITION)
+        ]
+        if tokens and max(tokens) < limits[RowKey.TOKEN]:
+            pages = range(len(batch.pages), len(batch.pages) + len(tokens))
+            batch.add(tokens, 0, pages, range(1 if directory.kind == "reranker" else len(tokens)))
+    if not batch.tokens:
+        return {}
+    draft = pack_draft(graph.weights, kernels)
+    rows = len(batch.tokens)
+    program = Program(graph, draft, kernels, rows=rows, pages=rows, cache_bits=16)
+    measured = {}
+    for matrix, blocks in program.trace(batch):
+        measured[matrix.parts] = np.square(_unquantize(blocks) / draft.balance(matrix)).mean(axis=0)
+        draft.evict()
+    return measured
+
+
+def _unquantize(blocks: NDArray[np.uint8]) -> NDArray[np.float64]:
+    """Undoes quantize.h, for [row][block][byte]."""
+    values = blocks[..., :BLOCK].view(np.int8) * blocks[..., -4:].view(np.float32)
+    byte = np.arange(BLOCK)
+    rotation = (-1.0) ** np.bitwise_count((byte % 4 * 8 + byte // 4)[:, None] & byte)
+    return np.asarray(np.einsum("rbi,ij->rbj", values, rotation / BLOCK).reshape(len(blocks), -1))

@@ -1,0 +1,183 @@
+"""The forms that tensors take for the kernels, made a slab of rows at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wasmllm.errors import ModelError
+from wasmllm.kernels.interface import BLOCK, PLANES
+from wasmllm.kernels.library import Kernels
+from wasmllm.store.files import REFETCH
+from wasmllm.store.weights import StoredTensor
+
+SLAB_VALUES = 1 << 20
+"""Weights read at once. Packing needs a few times this many floats, whatever the model's size."""
+
+Slabs = Iterator[tuple[NDArray[Any], ...]]
+"""The next piece of each of a weight's sections."""
+
+Measured = Mapping[tuple[StoredTensor, ...], NDArray[np.float64]]
+"""The mean square of each input of a matrix, by the matrix's parts."""
+
+
+def padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Embeddings. They keep their own number format, since a lookup reads so little."""
+
+    tensor: StoredTensor
+
+    @property
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def section_bytes(self) -> tuple[int, ...]:
+        rows, columns = self.tensor.shape
+        return (rows * padded(columns) * _item_bytes(self.tensor),)
+
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
+        rows, columns = self.tensor.shape
+        step = max(SLAB_VALUES // columns, 1)
+        for start in range(0, rows, step):
+            slab = _read_raw(self.tensor, start, start + step)
+            yield (np.pad(slab, ((0, 0), (0, padded(columns) - columns))),)
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Tensors one below the other. A gate's two alternate instead, in runs of BLOCK rows."""
+
+    parts: tuple[StoredTensor, ...]
+    gated: bool
+
+    @property
+    def rows(self) -> int:
+        if self.gated:
+            return 2 * padded(self.parts[0].shape[0])
+        return padded(sum(part.shape[0] for part in self.parts))
+
+    def _read(self, start: int, stop: int, width: int) -> NDArray[np.float32]:
+        if self.gated:
+            halves = [_read_stacked((part,), start // 2, stop // 2, width) for part in self.parts]
+            runs = np.stack([half.reshape(-1, BLOCK, width) for half in halves], axis=1)
+            return runs.reshape(-1, width)
+        return _read_stacked(self.parts, start, stop, width)
+
+
+@dataclass(frozen=True, slots=True)
+class Vector(Stack):
+    """Norms and biases, as floats."""
+
+    @property
+    def section_bytes(self) -> tuple[int, ...]:
+        return (4 * self.rows,)
+
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
+        yield (self._read(0, self.rows, 1),)
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix(Stack):
+    """Quantised, as the planes, steps and scales of kernels.h, and then its input's balance."""
+
+    bits: int
+    norm: StoredTensor | None = None
+    """The weight of the norm that its input comes from, if it comes from one."""
+
+    @property
+    def blocks(self) -> int:
+        return padded(self.parts[0].shape[1]) // BLOCK
+
+    @property
+    def section_bytes(self) -> tuple[int, ...]:
+        blocks = self.rows * self.blocks
+        planes = [blocks * BLOCK * self.bits // 8 // PLANES] * PLANES
+        return *planes, blocks, 4 * self.rows, 4 * self.blocks * BLOCK
+
+    def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
+        balance = self._balance(measured.get(self.parts))
+        step = 2 * padded(SLAB_VALUES // len(balance) // 2 + 1)
+        for start in range(0, self.rows, step):
+            slab = self._read(start, min(start + step, self.rows), len(balance))
+            slab /= balance
+            try:
+                planes, steps, scales = kernels.pack(slab, self.bits)
+            except ValueError as error:
+                raise ModelError(f"{self.parts[0].file} holds {error}; {REFETCH}") from None
+            yield *planes, steps, scales, balance[:0] if start else balance
+
+    def _balance(self, measured: NDArray[np.float64] | None) -> NDArray[np.float32]:
+        """For each column, a factor that moves size from the weights to the inputs.
+
+        A block's error grows with the length of its weights times that of its inputs, which is
+        least where the two are in proportion. Models pair their largest inputs with their smallest
+        weights, so this gains much. Where inputs were not measured, the norm stands in for them.
+        """
+        width = self.blocks * BLOCK
+        with np.errstate(all="ignore"):  # What is not finite is refused later.
+            inputs = np.ones(width)
+            if measured is not None:
+                inputs[:] = measured + np.median(measured) / 2  # Quiet there, maybe not elsewhere.
+            elif self.norm:
+                inputs[:] = _read_stacked((self.norm,), 0, width, 1)[:, 0] ** 2
+            # Of several parts, the last (values, or what a gate lets through) matters most.
+            weights = _column_squares(self.parts[-1], width)
+            return ((_relative(weights) / _relative(inputs)) ** 0.25).astype(np.float32)
+
+
+Weight = Table | Vector | Matrix
+
+
+def _column_squares(tensor: StoredTensor, width: int) -> NDArray[np.float64]:
+    total = np.zeros(width)
+    for start in range(0, tensor.shape[0], 4 * BLOCK):
+        rows = _read_stacked((tensor,), start, start + 4 * BLOCK, width)
+        total += np.einsum("ij,ij->j", rows, rows)
+    return total
+
+
+def _relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """As multiples of their median, kept from zero: a dead column must not unbalance its block."""
+    return np.asarray(np.maximum(squares / (np.median(squares) or squares.mean() or 1), 1e-3))
+
+
+def _item_bytes(tensor: StoredTensor) -> int:
+    return 4 if tensor.dtype == "F32" else 2
+
+
+def _read_raw(tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
+    """Rows as bits. They are read and not mapped, so that they never count as our memory."""
+    rows, columns = (*tensor.shape, 1)[:2]
+    count, size = (min(stop, rows) - start) * columns, _item_bytes(tensor)
+    data = np.fromfile(
+        tensor.file, f"<u{size}", count, offset=tensor.offset + start * columns * size
+    )
+    if data.size < count:
+        raise ModelError(f"{tensor.file} was cut short while it was being read; {REFETCH}")
+    return data.reshape(-1, columns)
+
+
+def _read_stacked(
+    parts: tuple[StoredTensor, ...], start: int, stop: int, width: int
+) -> NDArray[np.float32]:
+    """Rows of the parts one below the other, with zeros beyond their edges."""
+    result = np.zeros((stop - start, width), np.float32)
+    top = 0
+    for part in parts:
+        first, last = max(start, top), min(stop, top + part.shape[0])
+        if first < last:
+            raw = _read_raw(part, first - top, last - top)
+            target = result[first - start : last - start, : raw.shape[1]]
+            if part.dtype == "BF16":
+                np.left_shift(raw, 16, out=target.view(np.uint32), dtype=np.uint32)
+            else:
+                target[:] = raw.view(f"<f{raw.itemsize}")
+        top += part.shape[0]
+    return result

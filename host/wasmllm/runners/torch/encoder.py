@@ -1,0 +1,58 @@
+"""Encoders and cross-encoders through transformers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wasmllm.runners.protocol import EncoderInput
+
+FREE_PADDING_TOKENS = 64
+"""So much padding costs less than another pass over the weights."""
+
+
+class TorchEncoder:
+    def __init__(self, module: Any, *, scores: bool) -> None:
+        module.config.use_cache = False
+        self._module = module
+        self._scores = scores
+        self._padding: int | None = getattr(module.config, "pad_token_id", None)
+        self._has_types = (getattr(module.config, "type_vocab_size", None) or 0) > 1
+
+    @torch.inference_mode()
+    def forward(self, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
+        results = {}
+        for group in self._groups([len(input.tokens) for input in inputs]):
+            batch = [inputs[index] for index in group]
+            arguments = {
+                "input_ids": self._padded([input.tokens for input in batch], self._padding or 0),
+                "attention_mask": self._padded([[1] * len(input.tokens) for input in batch], 0),
+            }
+            if self._has_types:
+                arguments["token_type_ids"] = self._padded([x.token_types for x in batch], 0)
+            output = self._module(**arguments)
+            values = output.logits if self._scores else output.last_hidden_state
+            for index, row in zip(group, values.float().cpu().numpy(), strict=True):
+                results[index] = row if self._scores else row[: len(inputs[index].tokens)]
+        return [results[index] for index in range(len(inputs))]
+
+    def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Indexes of inputs of about one length, longest first."""
+        # A decoder that scores finds a text's last token by looking for the padding token.
+        alone = self._scores and self._padding is None
+        group: list[int] = []
+        padding = 0
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            padding += lengths[group[0]] - lengths[index] if group else 0
+            if group and (alone or padding > FREE_PADDING_TOKENS):
+                yield group
+                group, padding = [], 0
+            group.append(index)
+        if group:
+            yield group
+
+    def _padded(self, rows: Sequence[Sequence[int]], value: int) -> torch.Tensor:
+        filled = [[*row, *[value] * (len(rows[0]) - len(row))] for row in rows]
+        return torch.tensor(filled, device=self._module.device)

@@ -1,0 +1,129 @@
+"""Finding a directory's safetensors files, and checking that they are whole."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from wasmllm.errors import ModelError
+from wasmllm.store.files import (
+    LFS_POINTER,
+    REFETCH,
+    is_inside,
+    is_present,
+    lfs_pointer,
+    read_object,
+)
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    """As safetensors names it: F32, F16, BF16, ..."""
+    shape: tuple[int, ...]
+    offset: int
+    """From the start of the file."""
+
+    def read(self) -> NDArray[np.float32]:
+        """The whole tensor in float32. The safetensors library needs torch for bfloat16."""
+        if self.dtype not in _FLOATS:
+            raise ModelError(f"{self.file} holds {self.dtype} weights; use a floating-point copy")
+        data = np.fromfile(
+            self.file, _FLOATS[self.dtype], math.prod(self.shape), offset=self.offset
+        )
+        if self.dtype == "BF16":
+            data = (data.astype(np.uint32) << 16).view(np.float32)
+        return data.astype(np.float32, copy=False).reshape(self.shape)
+
+
+def find_weight_files(directory: Path) -> tuple[Path, ...]:
+    """Each file once, chosen as transformers chooses: the single file before the index."""
+    if is_present(directory / SINGLE):
+        return (directory / SINGLE,)
+    if not is_present(directory / INDEX):
+        raise ModelError(_why_no_weights(directory))
+    shards = read_object(directory / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(map(_is_shard, shards.values())):
+        raise ModelError(
+            f"{directory / INDEX} needs a `weight_map` that names .safetensors files in its "
+            f"directory; {REFETCH}"
+        )
+    return tuple(directory / name for name in sorted(set(shards.values())))
+
+
+def read_header(file: Path) -> dict[str, StoredTensor]:
+    try:
+        with file.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
+            if stream.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
+                raise lfs_pointer(file)
+            length = int.from_bytes(stream.read(8), "little")
+            header = stream.read(length) if length <= min(size, MAX_HEADER_BYTES) else b""
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}; {REFETCH}") from None
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, object])
+        raw.pop("__metadata__", None)
+        entries = msgspec.convert(raw, dict[str, _Entry])
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        raise ModelError(f"{file} is damaged, or is not a safetensors file; {REFETCH}") from None
+    start = 8 + length
+    expected = start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if size < expected:
+        raise ModelError(f"{file} is cut short ({size:,} of {expected:,} bytes); {REFETCH}")
+    for name, entry in entries.items():
+        begin, end = entry.data_offsets
+        if entry.dtype in _FLOATS:
+            needed = math.prod(entry.shape) * np.dtype(_FLOATS[entry.dtype]).itemsize
+            if end - begin != needed:
+                raise ModelError(f"{file} is damaged: `{name}` has the wrong size; {REFETCH}")
+    return {
+        name: StoredTensor(file, entry.dtype, entry.shape, start + entry.data_offsets[0])
+        for name, entry in entries.items()
+    }
+
+
+def _is_shard(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and is_inside(name)
+
+
+def _why_no_weights(directory: Path) -> str:
+    for file in sorted(directory.iterdir()):
+        if file.suffix == ".safetensors":
+            return (
+                f"{directory} has {file.name}, but neither {SINGLE} nor {INDEX}; if that file is "
+                f"the whole model, rename it to {SINGLE}, or else {REFETCH}"
+            )
+    for file in sorted(directory.iterdir()):
+        if file.suffix in _PICKLES and file.name != "training_args.bin":
+            return (
+                f"{file} is a pickle, which can run code and is never loaded; use a copy of the "
+                "model with .safetensors weights"
+            )
+        if file.suffix in (".gguf", ".ggml", ".onnx"):
+            return (
+                f"{file} is in another engine's format; use the original model with .safetensors "
+                "weights, which wasmllm quantises itself"
+            )
+    return f"{directory} has no {SINGLE}; if a download was interrupted, {REFETCH}"
