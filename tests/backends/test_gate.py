@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.engines import backend_from, request
 from tests.support.tiny_models import tiny_model
-from wasmllm.backends.quotas import Quota
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
@@ -22,6 +21,7 @@ from wasmllm.inference import (
     Tool,
     drain,
 )
+from wasmllm.ledger import Ledger
 
 HELLO = (Message("user", ("Hello",)),)
 TOOL = Tool("tool", "", "{}")
@@ -133,7 +133,7 @@ def test_embeddings_are_charged_their_true_count(backend):
 
 def test_the_bucket_refills_evenly_and_holds_one_minute():
     now = [0.0]
-    quota = Quota("shop", TenantSettings(tokens_per_minute=60), lambda: now[0])
+    quota = Ledger("shop", TenantSettings(tokens_per_minute=60), lambda: now[0])
     quota.settle(quota.reserve(60), 60)
     assert refusal(quota.reserve, 10).retry_after == 10
     now[0] = 10

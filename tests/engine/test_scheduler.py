@@ -5,11 +5,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.engines import Driver, request
 from tests.support.stand_ins import favouring, hashed_token, stand_in
-from wasmllm.backends.quotas import Quota
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine import jobs
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import EvaluateRequest, Query, Tokens
+from wasmllm.ledger import Ledger
 
 RATE = 300
 LONGEST = 96
@@ -55,7 +55,7 @@ class Traffic(RuleBasedStateMachine):
             max_batch_prefill_tokens=chunk,
         )
         limits = TenantSettings(tokens_per_minute=RATE, max_concurrent_requests=4)
-        self.quota = Quota("c", limits, clock=lambda: 0.0)
+        self.quota = Ledger("c", limits, clock=lambda: 0.0)
         self.spent = 0
         self.open = {}
         self.cancelled = set()

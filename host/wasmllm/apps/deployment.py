@@ -66,7 +66,7 @@ class Deployment:
 
     @contextmanager
     def running(self, backend: Backend) -> Iterator[None]:
-        self._llm = llm.LlmCapability(backend, self._config)
+        self._llm = llm.LlmCapability(backend)
         with ExitStack() as stack:
             self.state.open(stack)
             yield

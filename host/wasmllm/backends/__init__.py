@@ -9,10 +9,13 @@ from wasmllm.backends.router import Destination, Router
 from wasmllm.config.compute import LocalCompute, RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.inference import Backend
+from wasmllm.ledger import Ledgers
 
 
 def open_backend(
-    config: RuntimeConfig, trace_headers: Callable[[], Mapping[str, str]] = dict
+    config: RuntimeConfig,
+    ledgers: Ledgers | None = None,
+    trace_headers: Callable[[], Mapping[str, str]] = dict,
 ) -> Backend:
     """The back end that the config describes. Models load on first use, unless preloaded.
 
@@ -42,4 +45,4 @@ def open_backend(
 
             default = RayBackend(config, compute)
         opened.pop_all()
-    return Gate(Router(default, by_name), config)
+    return Gate(Router(default, by_name), ledgers or Ledgers(config))

@@ -6,9 +6,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from wasmllm.backends import checks
-from wasmllm.backends.quotas import Quota, Reservation
-from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Backend,
@@ -29,6 +26,7 @@ from wasmllm.inference import (
     TokenizeRequest,
     Tokens,
 )
+from wasmllm.ledger import Ledger, Ledgers, Reservation
 
 BYTES_PER_TOKEN = 4
 """The guess by which a text is reserved for, before a model has counted it."""
@@ -39,10 +37,9 @@ Result = TypeVar("Result", Embeddings, Relevance, Evaluation)
 
 
 class Gate:
-    def __init__(self, backend: Backend, config: RuntimeConfig) -> None:
+    def __init__(self, backend: Backend, ledgers: Ledgers) -> None:
         self._backend = backend
-        self._quotas = {name: Quota(name, table) for name, table in config.tables.tenants.items()}
-        self._unlimited = Quota("", TenantSettings())
+        self._ledgers = ledgers
 
     def generate(self, request: GenerateRequest) -> Generation:
         prompt = checks.check_generation(request) // BYTES_PER_TOKEN
@@ -95,8 +92,8 @@ class Gate:
     def close(self) -> None:
         self._backend.close()
 
-    def _quota(self, tenant: str) -> Quota:
-        return self._quotas.get(tenant, self._unlimited)
+    def _quota(self, tenant: str) -> Ledger:
+        return self._ledgers[tenant]
 
     def _charge(self, tenant: str, guess: int, call: Callable[[], Result]) -> Result:
         quota, used = self._quota(tenant), 0
@@ -126,7 +123,7 @@ class _Charged:
     """Settles as soon as the generation is over, so an ended stream holds no place."""
 
     def __init__(
-        self, generation: Generation, quota: Quota, reservation: Reservation, prompt_guess: int
+        self, generation: Generation, quota: Ledger, reservation: Reservation, prompt_guess: int
     ) -> None:
         self._generation = generation
         self._quota = quota

@@ -12,6 +12,7 @@ from wasmllm.cli.app_options import load_config, load_manifests, manifests_optio
 from wasmllm.cli.granted_models import describe_model, summary
 from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
+from wasmllm.ledger import Ledgers
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     deployment = Deployment(manifests, config, Settings(read_flags(variables)))
     for notice in deployment.notices:
         logger.warning("%s", notice)
-    with http.Host(deployment.apps, deployment.limits) as host:
+    with http.Host(deployment.apps, deployment.limits, Ledgers(config)) as host:
         for line in host.describe("http://localhost:3000"):
             click.echo(f"route {line}")
         for name, handler in deployment.handlers.items():

@@ -81,7 +81,11 @@ def up(
         with (
             open_service(config, admin_listen, granted_names=True) as service,
             http.Host(
-                deployment.apps, limits, service.observe_request, service.observe_guest
+                deployment.apps,
+                limits,
+                service.ledgers,
+                service.observe_request,
+                service.observe_guest,
             ) as host,
             deployment.running(service.backend),
         ):

@@ -19,6 +19,7 @@ from wasmllm.http.app import App, Handler, StaticResponse
 from wasmllm.http.exchange import Exchange, Visit, send_text, too_large
 from wasmllm.http.routing import Mount, Router
 from wasmllm.http.server import authority
+from wasmllm.ledger import Ledgers
 from wasmllm.sandbox import Guest, Instance, Program, Sandbox, Spares
 from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLE, Network, Origin
@@ -48,11 +49,13 @@ class Host:
         self,
         apps: Sequence[App],
         limits: Limits,
+        ledgers: Ledgers,
         observer: Observer = lambda _: nullcontext(),
         guest_observer: GuestObserver = lambda _: nullcontext(),
     ) -> None:
         self._apps = apps
         self._limits = limits
+        self._ledgers = ledgers
         self._observer = observer
         self._guest_observer = guest_observer
         self._router = Router(apps)
@@ -128,7 +131,8 @@ class Host:
             await send_text(send, 503, text, (b"retry-after", b"1"))
         else:
             try:
-                guest = Guest(f"{app.name}/{target.name}", limits, limits.request_timeout_seconds)
+                name, seconds = f"{app.name}/{target.name}", limits.request_timeout_seconds
+                guest = Guest(name, limits, seconds, self._ledgers[app.name])
                 instance = self._instance(guest, target, self._network(app, target, scope))
                 exchange = Exchange(guest, visit, scope, receive, send)
                 await exchange.run(instance, _head(mount, host, scope), self._threads)

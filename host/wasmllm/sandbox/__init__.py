@@ -4,15 +4,7 @@ from wasmtime import Store
 from wasmtime.component import Component, Linker
 
 from wasmllm.sandbox.command import run_command
-from wasmllm.sandbox.guest import (
-    Cancelled,
-    Charge,
-    Exit,
-    Guest,
-    Interrupted,
-    LimitExceeded,
-    TimedOut,
-)
+from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, LimitExceeded, TimedOut
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.linking import attach, link
 from wasmllm.sandbox.runtime import Instance, Program, Sandbox, Trap
@@ -21,7 +13,6 @@ from wasmllm.sandbox.values import Err, Ok, Record, Variant
 
 __all__ = [
     "Cancelled",
-    "Charge",
     "Component",
     "Err",
     "Exit",

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from wasmllm.config.limits import Limits
+from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ComponentError
+from wasmllm.ledger import Account, Charge, Ledger
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +45,15 @@ class Guest:
     """Handles and hosts belong to the guest's own thread; any thread may use the rest."""
 
     def __init__(
-        self, name: str, limits: Limits | None = None, timeout: float | None = None
+        self,
+        name: str,
+        limits: Limits | None = None,
+        timeout: float | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         self.name = name
-        self.limits = limits or Limits()
+        self.limits = limits = limits or Limits()
+        self.ledger = ledger or Ledger(name, TenantSettings())
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.failure: BaseException | None = None
         """What made a host call trap. A trap itself can carry only text."""
@@ -54,7 +61,14 @@ class Guest:
         self.handles: dict[int, Any] = {}
         self._timeout = timeout
         self._last_handle = 0
-        self._held_bytes = 0
+        self._memory = Account(
+            limits.host_memory_mib << 20,
+            lambda: LimitExceeded(
+                f"it made the host hold over {limits.host_memory_mib} MiB; "
+                "ask for less at a time, or raise `limits.host_memory_mib`"
+            ),
+            within=self.ledger.memory,
+        )
         self._deferred: list[Callable[[], object]] = []
         self._changed = threading.Condition()
         self._cancelled: str | None = None
@@ -99,19 +113,9 @@ class Guest:
     def drop(self, handle: int) -> None:
         _close(self.handles.pop(handle))
 
-    def hold(self, size: int) -> None:
-        """Count `size` bytes of the host's memory against the guest, until they are released."""
-        with self._changed:
-            if self._held_bytes + size > self.limits.host_memory_mib << 20:
-                raise LimitExceeded(
-                    f"it made the host hold over {self.limits.host_memory_mib} MiB; "
-                    "ask for less at a time, or raise `limits.host_memory_mib`"
-                )
-            self._held_bytes += size
-
-    def release(self, size: int) -> None:
-        with self._changed:
-            self._held_bytes -= size
+    def charge(self, size: int = 0) -> Charge:
+        """Count `size` bytes of the host's memory against the guest, and so against its tenant."""
+        return Charge(self._memory, size)
 
     def remaining(self) -> float:
         """Seconds until the deadline, as a value that any blocking call accepts for a time-out."""
@@ -160,24 +164,6 @@ class Guest:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
-
-
-class Charge:
-    """Host memory that counts against a guest for as long as this object lives.
-
-    For values that move from one resource into another, and so have no one place of closing.
-    """
-
-    def __init__(self, guest: Guest) -> None:
-        self._guest = guest
-        self.size = 0
-
-    def resize(self, size: int) -> None:
-        self._guest.hold(size - self.size)
-        self.size = size
-
-    def __del__(self) -> None:
-        self._guest.release(self.size)
 
 
 def _close(resource: object) -> None:

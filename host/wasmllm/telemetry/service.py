@@ -14,6 +14,7 @@ from wasmllm import http
 from wasmllm.backends import open_backend
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.inference import Backend
+from wasmllm.ledger import Ledgers
 from wasmllm.telemetry.admin import Admin
 from wasmllm.telemetry.metrics import Metrics
 from wasmllm.telemetry.observed import Observed, Watcher
@@ -29,6 +30,7 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 @dataclass(frozen=True)
 class Service:
     backend: Backend
+    ledgers: Ledgers
     admin: Admin
     admin_site: Mapping[socket.socket, ASGIApp]
     """For `http.serve`; empty without an admin address."""
@@ -56,7 +58,8 @@ def open_service(
             from wasmllm.telemetry.tracing import Tracing
 
             tracing = stack.enter_context(closing(Tracing()))
-        backend = open_backend(config, tracing.headers if tracing else dict)
+        ledgers = Ledgers(config)
+        backend = open_backend(config, ledgers, tracing.headers if tracing else dict)
         stack.callback(backend.close)
         metrics = Metrics(backend.status)
         watchers: list[Watcher] = [metrics.watch_call, *([tracing.watch_call] if tracing else [])]
@@ -65,4 +68,4 @@ def open_service(
         for listener in listeners:
             log.info("Metrics, health and status at %s", http.url_of(listener))
         observed = Observed(backend, watchers, granted_names)
-        yield Service(observed, admin, dict.fromkeys(listeners, admin), tracing)
+        yield Service(observed, ledgers, admin, dict.fromkeys(listeners, admin), tracing)

@@ -43,24 +43,6 @@ class Access:
             self.guest.check()
 
 
-class Holding:
-    """The host memory that one resource keeps, charged to its guest."""
-
-    __slots__ = ("_guest", "size")
-
-    def __init__(self, guest: Guest, size: int = 0) -> None:
-        self._guest = guest
-        self.size = 0
-        self.resize(size)
-
-    def resize(self, size: int) -> None:
-        if size > self.size:
-            self._guest.hold(size - self.size)
-        else:
-            self._guest.release(self.size - size)
-        self.size = size
-
-
 def size_of(values: Iterable[object]) -> int:
     """Bytes of memory, so that a million empty strings are not free."""
     return sum(map(sys.getsizeof, values))

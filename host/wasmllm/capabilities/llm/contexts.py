@@ -4,19 +4,16 @@ A context is only its token ids. The tenant's prefix cache holds their KV, so fo
 without any bookkeeping here.
 """
 
-import threading
 import uuid
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from wasmllm.capabilities.llm.access import Access, Holding
+from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.generation import GenerationReader, Generations
 from wasmllm.capabilities.llm.models import tokenize
 from wasmllm.capabilities.llm.options import OptionsBuilder
 from wasmllm.capabilities.llm.types import interface, read_prompt
-from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Answer,
@@ -29,6 +26,7 @@ from wasmllm.inference import (
     Query,
     Tokens,
 )
+from wasmllm.ledger import Charge
 from wasmllm.sandbox import Record, Variant
 
 MAX_CONTEXT_TOKENS = 1 << 20
@@ -37,39 +35,12 @@ MAX_CALL_TOKENS = 1 << 21
 """The lengths of the sequences of one `advance` or `score`, together."""
 
 
-class ContextCounts:
-    """How many contexts each tenant holds, over all its instances."""
-
-    def __init__(self, config: RuntimeConfig) -> None:
-        self._config = config
-        self._held: Counter[str] = Counter()
-        self._lock = threading.Lock()
-
-    def acquire(self, tenant: str) -> None:
-        limit = self._config.tenant(tenant).max_contexts
-        with self._lock:
-            if self._held[tenant] >= limit:
-                raise InferenceError(
-                    ErrorKind.QUOTA,
-                    f"{tenant} already holds {limit} contexts, which is its limit; drop some, or "
-                    f"raise `max_contexts` under `[tenants.{tenant}]`",
-                )
-            self._held[tenant] += 1
-
-    def release(self, tenant: str) -> None:
-        with self._lock:
-            self._held[tenant] -= 1
-            if not self._held[tenant]:
-                del self._held[tenant]
-
-
 @dataclass(slots=True)
 class _Family:
     """What a context shares with its forks."""
 
     access: Access
     generations: Generations
-    counts: ContextCounts
     model: str
     affinity: str = field(default_factory=lambda: uuid.uuid4().hex)
     end_tokens: tuple[int, ...] | None = None
@@ -87,14 +58,13 @@ class _Family:
 
 class Context:
     def __init__(self, family: _Family) -> None:
-        family.counts.acquire(family.access.tenant)
+        self._place = Charge(family.access.guest.ledger.contexts, 1)
         self.family = family
         self._tokens = array("I")
         self._paid = 0
         """How many of the tokens the model has run, and the tenant has been charged for."""
-        self._holding = Holding(family.access.guest)
+        self._charge = family.access.guest.charge()
         self._generation: GenerationReader | None = None
-        self._closed = False
 
     def append(self, more: Variant) -> None:
         self.require_idle()
@@ -122,7 +92,7 @@ class Context:
             raise _invalid(f"cannot roll back to {length} tokens: there are {len(self._tokens)}")
         del self._tokens[length:]
         self._paid = min(self._paid, length)
-        self._holding.resize(self._tokens.itemsize * length)
+        self._charge.resize(self._tokens.itemsize * length)
 
     def candidates(self, count: int) -> tuple[Candidate, ...]:
         (answer,) = self.family.evaluate([self.query(candidates=count)])
@@ -165,11 +135,9 @@ class Context:
         return self._generation
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._tokens = array("I")
-            self._holding.resize(0)
-            self.family.counts.release(self.family.access.tenant)
+        self._tokens = array("I")
+        self._charge.close()
+        self._place.close()
 
     def query(self, more: Sequence[int] = (), *, candidates: int = 0, scored: int = 0) -> Query:
         if not more:
@@ -193,13 +161,13 @@ class Context:
             raise _invalid("the context is empty; append a prompt first")
 
     def _generated(self, tokens: tuple[int, ...]) -> None:
-        if not self._closed:
+        if self._place.size:
             self.commit(tokens)
 
     def _extend(self, more: Sequence[int]) -> None:
         length = len(self._tokens) + len(more)
         _check_count(length, MAX_CONTEXT_TOKENS, "tokens in a context")
-        self._holding.resize(self._tokens.itemsize * length)
+        self._charge.resize(self._tokens.itemsize * length)
         self._tokens.extend(more)
 
     def _prefill(self) -> None:
@@ -244,14 +212,13 @@ class Context:
 
 
 class Contexts:
-    def __init__(self, access: Access, generations: Generations, counts: ContextCounts) -> None:
+    def __init__(self, access: Access, generations: Generations) -> None:
         self._access = access
         self._generations = generations
-        self._counts = counts
 
     def context_open(self, model: str) -> Context:
         self._access.require(model)
-        return Context(_Family(self._access, self._generations, self._counts, model))
+        return Context(_Family(self._access, self._generations, model))
 
     def advance(self, steps: list[Record], candidates: int) -> list[tuple[Candidate, ...]]:
         contexts: list[Context] = [step.context for step in steps]

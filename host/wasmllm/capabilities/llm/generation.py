@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from wasmllm.capabilities.llm.access import Access, Holding
+from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.options import OptionsBuilder
 from wasmllm.capabilities.llm.types import (
     TOKEN_BYTES,
@@ -51,7 +51,7 @@ class GenerationReader:
         self._outcome: Outcome | None = None
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
-        self._held_tokens, self._held_logprobs = Holding(access.guest), Holding(access.guest)
+        self._held_tokens, self._held_logprobs = access.guest.charge(), access.guest.charge()
 
     @property
     def running(self) -> bool:
@@ -93,12 +93,12 @@ class GenerationReader:
 
     def take_tokens(self) -> list[int]:
         taken, self._tokens = self._tokens, []
-        self._held_tokens.resize(0)
+        self._held_tokens.close()
         return taken
 
     def take_logprobs(self) -> list[TokenLogprob]:
         taken, self._logprobs = self._logprobs, []
-        self._held_logprobs.resize(0)
+        self._held_logprobs.close()
         return taken
 
     def close(self) -> None:
@@ -158,7 +158,7 @@ class Generations:
             paid_tokens=paid_tokens,
         )
         with ExitStack() as undo:
-            undo.callback(Holding(access.guest, prompt_size(prompt) + options.size).resize, 0)
+            undo.callback(access.guest.charge(prompt_size(prompt) + options.size).close)
             self._running += 1
             undo.callback(self._ended)
             generation = access.backend.generate(request)

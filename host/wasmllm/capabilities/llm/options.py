@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from wasmllm.capabilities.llm.access import Access, Holding, size_of
+from wasmllm.capabilities.llm.access import Access, size_of
 from wasmllm.inference import Choices, JsonSchema, Options, Regex
 
 DEFAULTS = Options(max_tokens=512, temperature=0.8, top_k=40, top_p=0.9, repeat_last_n=64)
@@ -18,7 +18,7 @@ class OptionsBuilder:
         self.timeout = math.inf
         self._values: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}
-        self._holding = Holding(access.guest)
+        self._charge = access.guest.charge()
 
     def set_max_tokens(self, count: int) -> None:
         self._set("max_tokens", count)
@@ -75,15 +75,15 @@ class OptionsBuilder:
         self._set("constraint", Choices(tuple(choices)), size_of(choices))
 
     def close(self) -> None:
-        self._holding.resize(0)
+        self._charge.close()
 
     @property
     def size(self) -> int:
-        return self._holding.size
+        return self._charge.size
 
     def build(self) -> Options:
         return replace(DEFAULTS, **self._values)
 
     def _set(self, name: str, value: object, size: int = 0) -> None:
-        self._holding.resize(self.size - self._sizes.get(name, 0) + size)
+        self._charge.resize(self.size - self._sizes.get(name, 0) + size)
         self._values[name], self._sizes[name] = value, size

@@ -5,7 +5,7 @@ import base64
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.capabilities.llm.access import Access, Holding
+from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.types import interface, usage_record
 from wasmllm.inference import Embeddings, EmbedRequest, Relevance, RerankRequest
 
@@ -14,7 +14,7 @@ _SCORE_BYTES = 72
 
 class EmbeddingsResult:
     def __init__(self, access: Access, embeddings: Embeddings) -> None:
-        self._holding = Holding(access.guest, embeddings.vectors.nbytes)
+        self._charge = access.guest.charge(embeddings.vectors.nbytes)
         self._embeddings = embeddings
 
     def vectors(self) -> NDArray[np.float32]:
@@ -33,12 +33,12 @@ class EmbeddingsResult:
         return self._embeddings.truncated
 
     def close(self) -> None:
-        self._holding.resize(0)
+        self._charge.close()
 
 
 class RelevanceResult:
     def __init__(self, access: Access, relevance: Relevance) -> None:
-        self._holding = Holding(access.guest, _SCORE_BYTES * len(relevance.scores))
+        self._charge = access.guest.charge(_SCORE_BYTES * len(relevance.scores))
         self._relevance = relevance
 
     def scores(self) -> tuple[float, ...]:
@@ -51,7 +51,7 @@ class RelevanceResult:
         return self._relevance.truncated
 
     def close(self) -> None:
-        self._holding.resize(0)
+        self._charge.close()
 
 
 class Retrieval:

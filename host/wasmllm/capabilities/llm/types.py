@@ -4,7 +4,7 @@ import base64
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
-from wasmllm.capabilities.llm.access import Access, Holding, size_of
+from wasmllm.capabilities.llm.access import Access, size_of
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, Image, Message, Prompt, Text, Tokens, Tool, ToolCall, Usage
 from wasmllm.sandbox import Interface, Record, Variant
@@ -42,7 +42,7 @@ class _Draft:
 
 class ChatBuilder:
     def __init__(self, access: Access) -> None:
-        self._holding = Holding(access.guest)
+        self._charge = access.guest.charge()
         self._drafts: list[_Draft] = []
         self._tools: list[Tool] = []
         self._tool_choice: Literal["auto", "required", "none"] = "auto"
@@ -85,7 +85,7 @@ class ChatBuilder:
         self._tool_choice = choice
 
     def close(self) -> None:
-        self._holding.resize(0)
+        self._charge.close()
 
     def build(self) -> Chat:
         messages = tuple(
@@ -102,14 +102,14 @@ class ChatBuilder:
         return self._drafts[-1]
 
     def _keep(self, *parts: str | bytes) -> None:
-        size = self._holding.size + _PART_BYTES + size_of(parts)
+        size = self._charge.size + _PART_BYTES + size_of(parts)
         if size > MAX_CHAT_BYTES:
             raise InferenceError(
                 ErrorKind.TOO_LONG,
                 f"the chat would take {size} bytes, and the limit is {MAX_CHAT_BYTES}; "
                 "send fewer or smaller images and messages",
             )
-        self._holding.resize(size)
+        self._charge.resize(size)
 
 
 class Types:

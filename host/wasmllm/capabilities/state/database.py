@@ -82,7 +82,7 @@ class Session:
             )
         except sqlite3.Error as error:
             raise StateError(str(error)) from None
-        guest.hold(_CACHE_KIB << 10)
+        self._cache = guest.charge(_CACHE_KIB << 10)
         try:
             self._configure()
         except BaseException:
@@ -132,7 +132,7 @@ class Session:
             if not self._closed:
                 self._closed = True
                 self.connection.close()
-                self._guest.release(_CACHE_KIB << 10)
+                self._cache.close()
 
     def _configure(self) -> None:
         self.connection.text_factory = lambda data: data.decode(errors="replace")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from wasmllm.capabilities.state.database import Database, Session, StateError, size_of
 from wasmllm.capabilities.state.grants import Grants
-from wasmllm.sandbox import Charge, Err, Guest, Interface, Variant
+from wasmllm.sandbox import Err, Guest, Interface, Variant
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS spin_key_value (
     store TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (store, key)
@@ -51,7 +51,7 @@ class Snapshot:
 
     def __init__(self, guest: Guest, store: Store, key: str) -> None:
         self.store, self.key, self.value = store, key, store.get(key)
-        self._charge = Charge(guest)
+        self._charge = guest.charge()
         self._charge.resize(size_of((key, self.value)))
 
     def current(self) -> bytes | None:

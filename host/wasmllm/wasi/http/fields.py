@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from wasmllm.sandbox import Charge, Err, Guest, LimitExceeded
+from wasmllm.sandbox import Err, Guest, LimitExceeded
 
 Entry = tuple[str, bytes]
 
@@ -34,7 +34,7 @@ class Fields:
         self._guest = guest
         self._entries = entries
         self._mutable = mutable
-        self._charge = Charge(guest)
+        self._charge = guest.charge()
         if mutable:
             self._replace(entries)
 

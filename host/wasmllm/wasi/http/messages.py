@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wasmllm.sandbox import Charge, Err, Guest, Ok, Variant
+from wasmllm.sandbox import Err, Guest, Ok, Variant
 from wasmllm.waking import Signal
 from wasmllm.wasi.http.bodies import FutureTrailers, IncomingBody, OutgoingBody
 from wasmllm.wasi.http.fields import TOKEN, Entry, Fields
@@ -121,7 +121,7 @@ class OutgoingRequest(_Outgoing):
         self._authority: str | None = None
         self._path: str | None = None
         self._sizes: dict[re.Pattern[str], int] = {}
-        self._charge = Charge(guest)
+        self._charge = guest.charge()
 
     def method(self) -> Variant:
         return self._method

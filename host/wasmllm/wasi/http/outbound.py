@@ -126,15 +126,15 @@ class Outbound:
         except Err as error:
             raise HttpError("internal-error", f"a header is {error.value}") from None
         future = self._start(method, url, fields, body, RequestOptions())
-        content, pipe = bytearray(), future.pipe
+        content, pipe, charge = bytearray(), future.pipe, self._guest.charge()
         try:
             while not pipe.exhausted():
                 self._guest.wait(pipe.readable)
                 chunk = pipe.take(CAPACITY)
-                self._guest.hold(len(chunk))
+                charge.resize(len(content) + len(chunk))
                 content += chunk
         finally:
-            self._guest.release(len(content))
+            charge.close()
             future.stop()
         if pipe.error or future.head is None:
             raise pipe.error or HttpError("HTTP-response-incomplete")

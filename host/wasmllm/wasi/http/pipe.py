@@ -3,7 +3,7 @@
 import threading
 from collections.abc import AsyncIterator
 
-from wasmllm.sandbox import Charge, Guest
+from wasmllm.sandbox import Guest
 from wasmllm.waking import Signal
 from wasmllm.wasi.http.errors import HttpError
 from wasmllm.wasi.io import CHUNK_BYTES
@@ -22,7 +22,7 @@ class Pipe:
         self.changed = Signal()
         self._guest = guest
         self._buffer = bytearray()
-        self._charge = Charge(guest)
+        self._charge = guest.charge()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
