@@ -15,10 +15,9 @@ from wasmllm.api.caller import Caller, Events, Json, Route
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Keys, Tenant
 from wasmllm.config.limits import Limits
-from wasmllm.http import Visit
-from wasmllm.http.admission import Admission
-from wasmllm.http.connection import Connection
 from wasmllm.inference import Deadline
+from wasmllm.listening import Admission, Visit
+from wasmllm.listening.connection import Connection
 from wasmllm.telemetry import Service
 from wasmllm.telemetry.admin import PROBES, REPORTS
 
@@ -73,7 +72,7 @@ class ModelServer:
         visit = Visit(tenant.name, pattern, scope["method"], scope["headers"])
         with self._service.observe_request(visit):
             exchange = _Exchange(visit, self._threads, scope, receive, send)
-            if not await self._admission.enter(tenant):
+            if not await self._admission.enter(tenant.name):
                 message = "too many requests are in flight (`max_concurrent_requests`); try again"
                 await exchange.fail(
                     ApiError(503, "overloaded", message, None, {"retry-after": "1"})
@@ -82,7 +81,7 @@ class ModelServer:
             try:
                 await self._answer(exchange, route, tenant, path)
             finally:
-                self._admission.leave(tenant)
+                self._admission.leave(tenant.name)
 
     async def _answer(self, exchange: "_Exchange", route: Route, tenant: Tenant, path: str) -> None:
         seconds = self._limits.request_timeout_seconds

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @config_options
 def serve(listen: str, allow_anonymous: bool, admin_listen: str | None, flags: ConfigFlags) -> None:
     """Serve the models themselves, by OpenAI's API and Spin's remote protocol."""
-    from wasmllm import api, http, telemetry
+    from wasmllm import api, listening, telemetry
 
     config = flags.load()
     keys = api.Keys(config)
@@ -32,13 +32,13 @@ def serve(listen: str, allow_anonymous: bool, admin_listen: str | None, flags: C
             "`api_keys_env` in the runtime config, or pass --allow-anonymous"
         )
     with (
-        http.listen(listen) as listener,
+        listening.listen(listen) as listener,
         telemetry.open_service(config, admin_listen) as service,
         closing(api.ModelServer(service, keys, config.tables.limits)) as server,
     ):
         log.info("Models: %s", ", ".join(service.backend.models()) or "none listed")
-        log.info("Serving %s", http.url_of(listener))
-        http.serve({listener: server, **service.admin_site}, config.tables.limits)
+        log.info("Serving %s", listening.url_of(listener))
+        listening.serve({listener: server, **service.admin_site}, config.tables.limits)
 
 
 def _is_loopback(address: str) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from wasmllm import http
+from wasmllm import http, listening
 from wasmllm.apps import seeding
 from wasmllm.apps.build_commands import build_app
 from wasmllm.apps.deployment import Deployment, Settings
@@ -76,7 +76,7 @@ def up(
     deployment = Deployment(manifests, config, settings)
     for notice in deployment.notices:
         logger.warning("%s", notice)
-    with http.listen(listen) as listener:
+    with listening.listen(listen) as listener:
         _fetch_models(config, deployment.models)
         with (
             open_service(config, admin_listen, granted_names=True) as service,
@@ -91,8 +91,8 @@ def up(
         ):
             seeding.set_keys(deployment, entries)
             seeding.run_scripts(deployment, scripts)
-            _announce(host, http.url_of(listener), config, deployment.models)
-            http.serve({listener: host, **service.admin_site}, limits)
+            _announce(host, listening.url_of(listener), config, deployment.models)
+            listening.serve({listener: host, **service.admin_site}, limits)
 
 
 def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:

@@ -6,13 +6,9 @@ import logging
 import threading
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from typing import Literal
-
-from starlette.types import Receive, Scope, Send
 
 from wasmllm.errors import ComponentError
-from wasmllm.http.connection import Connection
+from wasmllm.listening import BodyTooLarge, Client, ClientLeft, Visit
 from wasmllm.sandbox import Cancelled, Exit, Guest, Instance, LimitExceeded, TimedOut
 from wasmllm.wasi.http import HANDLE, HttpError
 from wasmllm.wasi.http.messages import (
@@ -25,32 +21,10 @@ from wasmllm.wasi.http.pipe import Pipe
 
 logger = logging.getLogger(__name__)
 
-Outcome = Literal["answered", "refused", "failed", "timed-out", "abandoned"]
 FreshInstance = AbstractContextManager[Instance]
 """Entered on the guest's thread."""
 
 _YIELD_SECONDS = 0.005
-
-
-@dataclass
-class Visit:
-    """What an observer may know of a request. Only `headers` holds a client's own text."""
-
-    app: str
-    route: str
-    method: str
-    headers: list[tuple[bytes, bytes]]
-    status: int | None = None
-    """None if the client left before an answer began."""
-    outcome: Outcome = "answered"
-
-
-async def send_text(send: Send, status: int, text: str, *headers: tuple[bytes, bytes]) -> None:
-    body = text.encode()
-    kind = (b"content-type", b"text/plain; charset=utf-8")
-    head = [kind, (b"content-length", b"%d" % len(body)), *headers]
-    await send({"type": "http.response.start", "status": status, "headers": head})
-    await send({"type": "http.response.body", "body": body})
 
 
 def too_large(limit_mib: int) -> str:
@@ -58,14 +32,10 @@ def too_large(limit_mib: int) -> str:
 
 
 class Exchange:
-    def __init__(
-        self, guest: Guest, visit: Visit, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    def __init__(self, guest: Guest, client: Client) -> None:
         self._guest = guest
-        self._visit = visit
-        self._connection = Connection.of(scope)
-        self._receive = receive
-        self._send = send
+        self._client = client
+        self._visit = client.visit
         self._upload = Pipe(guest)
         self._outparam = ResponseOutparam()
         self._guest_ended = False
@@ -75,9 +45,7 @@ class Exchange:
 
     async def run(self, fresh: FreshInstance, head: RequestHead, threads: Executor) -> None:
         """Returns when the response and the guest have both ended, in either order."""
-        self._connection.on_lost = self._client_left
-        if self._connection.lost:
-            self._client_left()
+        self._client.on_leaving(lambda: self._guest.cancel("the client left"))
         upload = asyncio.create_task(self._receive_body())
         context = contextvars.copy_context()
         work = threads.submit(context.run, self._work, fresh, head)
@@ -95,7 +63,6 @@ class Exchange:
             await self._fail(503, "The host is stopping.\n")
         finally:
             upload.cancel()
-            self._stop_watching()
 
     def _work(self, fresh: FreshInstance, head: RequestHead) -> None:
         try:
@@ -103,7 +70,9 @@ class Exchange:
         except Cancelled as error:
             logger.debug("%s was stopped: %s", self._guest.name, error)
         except ComponentError as error:
-            self._report(error, "timed-out" if isinstance(error, TimedOut) else "failed")
+            visit, name = self._visit, self._guest.name
+            visit.outcome = "timed-out" if isinstance(error, TimedOut) else "failed"
+            logger.error("%s failed on %s %s: %s", name, visit.method, visit.route, error)
         except Exception:
             self._visit.outcome = "failed"
             logger.exception("the host failed while it ran %s", self._guest.name)
@@ -135,28 +104,18 @@ class Exchange:
             case _:
                 raise ComponentError(f"it answered with the error {str(HttpError(*answer))[:500]}")
 
-    def _report(self, error: ComponentError, outcome: Outcome) -> None:
-        self._visit.outcome = outcome
-        visit, name = self._visit, self._guest.name
-        logger.error("%s failed on %s %s: %s", name, visit.method, visit.route, error)
-
     async def _receive_body(self) -> None:
-        limit, size = self._guest.limits.request_body_mib, 0
-        while (message := await self._receive())["type"] == "http.request":
-            size += len(message["body"])
-            try:
-                if size > limit << 20:
-                    raise LimitExceeded(too_large(limit))
-                await self._upload.send(message["body"])
-            except LimitExceeded as error:
-                self._refusal = 413, str(error)
-                self._visit.outcome = "refused"
-                self._guest.cancel("the request's body is too large")
-                return
-            if not message["more_body"]:
-                self._upload.end()
-                return
-        self._upload.end(HttpError("connection-terminated"))
+        limit = self._guest.limits.request_body_mib
+        try:
+            async for chunk in self._client.chunks(limit):
+                await self._upload.send(chunk)
+            self._upload.end()
+        except ClientLeft:
+            self._upload.end(HttpError("connection-terminated"))
+        except (BodyTooLarge, LimitExceeded) as error:
+            self._refusal = 413, too_large(limit) if isinstance(error, BodyTooLarge) else str(error)
+            self._visit.outcome = "refused"
+            self._guest.cancel("the request's body is too large")
 
     async def _respond(self) -> None:
         await self._outparam.changed.until(lambda: self._outparam.answer or self._guest_ended)
@@ -185,8 +144,7 @@ class Exchange:
             raise HttpError("HTTP-response-incomplete")
         elif pipe is not None and pipe.error:
             raise HttpError(*pipe.error.code)
-        self._visit.status = status = response.status_code()
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._client.begin(response.status_code(), headers)
         last = b""
         if pipe is not None and left != 0:
             async for chunk in pipe:
@@ -194,34 +152,21 @@ class Exchange:
                 if left is not None and (left := left - len(chunk)) == 0:
                     last = chunk
                     break
-                await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await self._client.write(chunk)
         # The end of the response ends the upload too, which the guest may still mean to read.
         upload = self._upload
         await upload.changed.until(lambda: upload.ended or upload.abandoned or not upload.room())
-        await self._send({"type": "http.response.body", "body": last})
-        self._finish()
+        await self._client.end(last)
+        self._complete.set()
 
     async def _fail(self, status: int, text: str) -> None:
         if self._complete.is_set():
             return
-        self._finish()
-        if self._visit.status is not None or self._connection.lost:
-            self._connection.cut()
-        else:
-            self._visit.status = status
-            await send_text(self._send, status, text)
-
-    def _finish(self) -> None:
         self._complete.set()
-        self._stop_watching()
-
-    def _stop_watching(self) -> None:
-        if self._connection.on_lost == self._client_left:
-            self._connection.on_lost = None
-
-    def _client_left(self) -> None:
-        self._visit.outcome = "abandoned"
-        self._guest.cancel("the client left")
+        if self._visit.status is not None or self._client.has_left:
+            self._client.cut()
+        else:
+            await self._client.say(status, text)
 
 
 def _is_bodiless(request: RequestHead | Visit, response: OutgoingResponse) -> bool:

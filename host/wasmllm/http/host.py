@@ -14,12 +14,11 @@ from starlette.types import Receive, Scope, Send
 
 from wasmllm import wasi
 from wasmllm.config.limits import Limits
-from wasmllm.http.admission import Admission
 from wasmllm.http.app import App, Handler, StaticResponse
-from wasmllm.http.exchange import Exchange, Visit, send_text, too_large
+from wasmllm.http.exchange import Exchange, too_large
 from wasmllm.http.routing import Mount, Router
-from wasmllm.http.server import authority
 from wasmllm.ledger import Ledgers
+from wasmllm.listening import Admission, BodyTooLarge, Client, Visit, authority
 from wasmllm.sandbox import Guest, Instance, Program, Sandbox, Spares
 from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLE, Network, Origin
@@ -93,51 +92,45 @@ class Host:
         """The interfaces that it imports and that would trap if called."""
         return self._loaded[handler].program.unserved if handler in self._loaded else []
 
-    def in_flight(self) -> dict[str, int]:
-        return {app.name: self._admission.in_flight(app) for app in self._apps}
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = Client(scope, receive, send)
         path, headers = scope["raw_path"].decode(), scope["headers"]
         hosts = [value.decode("latin-1") for name, value in headers if name == b"host"]
         host = hosts[0] if hosts else authority(*scope["server"])
         head_size = sum(len(name) + len(value) + 4 for name, value in headers)
         if head_size + len(path) + len(scope["query_string"]) > self._limits.headers_kib << 10:
-            await send_text(send, 431, "The request's head is too large (limits.headers_kib).\n")
+            await client.say(431, "The request's head is too large (limits.headers_kib).\n")
         elif len(hosts) > 1 or not AUTHORITY.fullmatch(host):
-            await send_text(send, 400, "The Host header is invalid.\n")
+            await client.say(400, "The Host header is invalid.\n")
         elif path == f"{_RESERVED}health":
-            await send_text(send, 200, "OK")
+            await client.say(200, "OK")
         elif path.startswith(_RESERVED) or not (mount := self._router.find(host, path)):
-            await send_text(send, 404, "No route matches this path.\n")
+            await client.say(404, "No route matches this path.\n")
         else:
-            visit = Visit(mount.app.name, mount.pattern or "/", scope["method"], headers)
-            with self._observer(visit):
-                await self._answer(mount, visit, host, scope, receive, send)
+            client.visit.app, client.visit.route = mount.app.name, mount.pattern or "/"
+            with self._observer(client.visit):
+                await self._answer(mount, host, client)
 
-    async def _answer(
-        self, mount: Mount, visit: Visit, host: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        app, target, limits = mount.app, mount.route.target, self._limits
-        length = int(dict(visit.headers).get(b"content-length", b"0").lstrip(b"0") or 0)
+    async def _answer(self, mount: Mount, host: str, client: Client) -> None:
+        app, target, limits, scope = mount.app, mount.route.target, self._limits, client.scope
         if isinstance(target, StaticResponse):
-            visit.status = target.status
-            await _send_static(send, target)
-        elif length > limits.request_body_mib << 20:
-            visit.status, visit.outcome = 413, "refused"
-            await send_text(send, 413, too_large(limits.request_body_mib))
-        elif not await self._admission.enter(app):
-            visit.status, visit.outcome = 503, "refused"
+            return await _send_static(client, target)
+        try:
+            client.check_length(limits.request_body_mib)
+        except BodyTooLarge:
+            client.visit.outcome = "refused"
+            return await client.say(413, too_large(limits.request_body_mib))
+        if not await self._admission.enter(app.name):
+            client.visit.outcome = "refused"
             text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
-            await send_text(send, 503, text, (b"retry-after", b"1"))
-        else:
-            try:
-                name, seconds = f"{app.name}/{target.name}", limits.request_timeout_seconds
-                guest = Guest(name, limits, seconds, self._ledgers[app.name])
-                instance = self._instance(guest, target, self._network(app, target, scope))
-                exchange = Exchange(guest, visit, scope, receive, send)
-                await exchange.run(instance, _head(mount, host, scope), self._threads)
-            finally:
-                self._admission.leave(app)
+            return await client.say(503, text, (b"retry-after", b"1"))
+        try:
+            name, seconds = f"{app.name}/{target.name}", limits.request_timeout_seconds
+            guest = Guest(name, limits, seconds, self._ledgers[app.name])
+            instance = self._instance(guest, target, self._network(app, target, scope))
+            await Exchange(guest, client).run(instance, _head(mount, host, scope), self._threads)
+        finally:
+            self._admission.leave(app.name)
 
     @contextmanager
     def _instance(self, guest: Guest, handler: Handler, network: Network) -> Iterator[Instance]:
@@ -191,14 +184,14 @@ def _head(mount: Mount, host: str, scope: Scope) -> RequestHead:
     return RequestHead(scope["method"], scope["scheme"], host, target, theirs + ours)
 
 
-async def _send_static(send: Send, response: StaticResponse) -> None:
+async def _send_static(client: Client, response: StaticResponse) -> None:
     headers = [
         (name.encode(), value.encode())
         for name, value in response.headers
         if name.lower() not in ("content-length", "transfer-encoding")
     ]
-    body = b"" if response.status in (204, 304) else response.body
-    if response.status not in (204, 304):
-        headers.append((b"content-length", b"%d" % len(body)))
-    await send({"type": "http.response.start", "status": response.status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    if response.status in (204, 304):
+        await client.begin(response.status, headers)
+        await client.end()
+    else:
+        await client.respond(response.status, response.body, *headers)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp
 
-from wasmllm import http
+from wasmllm import listening
 from wasmllm.backends import open_backend
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.inference import Backend
@@ -33,11 +33,11 @@ class Service:
     ledgers: Ledgers
     admin: Admin
     admin_site: Mapping[socket.socket, ASGIApp]
-    """For `http.serve`; empty without an admin address."""
+    """For `listening.serve`; empty without an admin address."""
     tracing: "Tracing | None"
 
     @contextmanager
-    def observe_request(self, visit: http.Visit) -> Iterator[None]:
+    def observe_request(self, visit: listening.Visit) -> Iterator[None]:
         span = self.tracing.watch_request(visit) if self.tracing else nullcontext()
         with span, self.admin.metrics.watch_request(visit):
             yield
@@ -52,7 +52,7 @@ def open_service(
 ) -> Iterator[Service]:
     """`granted_names` says that callers are held to lists of models that the operator installed."""
     with ExitStack() as stack:
-        listeners = [stack.enter_context(http.listen(admin_address))] if admin_address else []
+        listeners = [stack.enter_context(listening.listen(admin_address))] if admin_address else []
         tracing = None
         if any(map(os.environ.get, _ENDPOINTS)):
             from wasmllm.telemetry.tracing import Tracing
@@ -66,6 +66,6 @@ def open_service(
         preloaded = [name for name, model in config.tables.models.items() if model.preload]
         admin = Admin(backend, metrics, preloaded)
         for listener in listeners:
-            log.info("Metrics, health and status at %s", http.url_of(listener))
+            log.info("Metrics, health and status at %s", listening.url_of(listener))
         observed = Observed(backend, watchers, granted_names)
         yield Service(observed, ledgers, admin, dict.fromkeys(listeners, admin), tracing)

@@ -4,8 +4,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 import uvicorn
 
-from wasmllm.http import connection
-from wasmllm.http.exchange import send_text
+from wasmllm.listening import Client, connection
 
 
 class Bounded(connection.Connection):
@@ -28,9 +27,9 @@ async def connect(app, sent):
 async def talk(sent):
     """All that comes back before the server hangs up. Answers take longer than it lets one idle."""
 
-    async def app(_scope, _receive, send):
+    async def app(scope, receive, send):
         await asyncio.sleep(2 * connection.IDLE_SECONDS)
-        await send_text(send, 200, "slow")
+        await Client(scope, receive, send).say(200, "slow")
 
     async with connect(app, sent) as reader:
         return await reader.read()

@@ -1,6 +1,5 @@
 """Listening, and stopping gracefully."""
 
-import asyncio
 import gc
 import logging
 import resource
@@ -10,12 +9,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from types import FrameType
 
+import anyio
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
-from wasmllm.http.connection import Connection
+from wasmllm.listening.connection import Connection
+from wasmllm.waking import Signal
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
     """Serve each app on its socket until a signal comes.
 
     SIGTERM lets the requests in flight finish, for up to `limits.shutdown_timeout_seconds`. Ctrl-C
-    stops them at once, and raises KeyboardInterrupt.
+    stops them at once, and raises KeyboardInterrupt. A request is stopped by cancelling its task,
+    once, so it can still send a last answer.
     """
     by_port = {listener.getsockname()[1]: app for listener, app in sites.items()}
     if len(by_port) < len(sites):
@@ -62,7 +64,7 @@ def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await by_port[scope["server"][1]](scope, receive, send)
-        except asyncio.CancelledError:
+        except anyio.get_cancelled_exc_class():
             Connection.of(scope).cut()
 
     class BoundedConnection(Connection):
@@ -92,6 +94,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self.interrupted = False
         self._patience = patience
+        self._signalled = Signal()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, does not raise the signal again, which would skip all clean-up."""
@@ -99,24 +102,22 @@ class _Server(uvicorn.Server):
         if self.interrupted or self.should_exit:
             self._patience = 0
         self.should_exit = True
+        self._signalled.notify()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks and self._patience:
             logger.info("Stopping, once the requests in flight have finished")
-        impatience = asyncio.create_task(self._stop_stragglers())
-        try:
+        async with anyio.create_task_group() as impatience:
+            impatience.start_soon(self._stop_stragglers)
             await super().shutdown(sockets)
-        finally:
-            impatience.cancel()
+            impatience.cancel_scope.cancel()
 
     async def _stop_stragglers(self) -> None:
-        loop = asyncio.get_running_loop()
-        started = loop.time()
-        while loop.time() < started + self._patience:  # A second signal can shorten it.
-            await asyncio.sleep(0.05)
+        with anyio.move_on_after(self._patience):
+            await self._signalled.until(lambda: not self._patience)
         for task in self.server_state.tasks:
             task.cancel()
-        await asyncio.sleep(_FAREWELL_SECONDS)
+        await anyio.sleep(_FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

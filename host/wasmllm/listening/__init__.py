@@ -1,0 +1,17 @@
+"""What every address of the host shares: connections, admission, bodies and stopping."""
+
+from wasmllm.listening.admission import Admission
+from wasmllm.listening.client import BodyTooLarge, Client, ClientLeft, Visit
+from wasmllm.listening.server import authority, listen, serve, url_of
+
+__all__ = [
+    "Admission",
+    "BodyTooLarge",
+    "Client",
+    "ClientLeft",
+    "Visit",
+    "authority",
+    "listen",
+    "serve",
+    "url_of",
+]
