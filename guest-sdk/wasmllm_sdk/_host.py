@@ -1,4 +1,4 @@
-"""What the capabilities beside the model share on their way to the host."""
+"""What the capabilities share on their way to the host."""
 
 import functools
 from collections.abc import Callable

@@ -1,14 +1,7 @@
 """The host's errors, as exceptions."""
 
-import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
-
-from wasmllm_sdk._bindings import Err
-from wasmllm_sdk._bindings.imports.llm_types import ErrorKind
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from wasmllm_sdk import _host
+from wasmllm_sdk._bindings.imports.llm_types import Error, ErrorKind
 
 
 class LlmError(Exception):
@@ -65,20 +58,9 @@ _BY_KIND: dict[ErrorKind, type[LlmError]] = {
 }
 
 
-def calls_host(function: Callable[P, T]) -> Callable[P, T]:
-    """Turn the bindings' failures into ours."""
+def _exception(error: Error) -> LlmError:
+    with error:
+        return _BY_KIND[error.kind()](error.message(), error.retry_after())
 
-    @functools.wraps(function)
-    def translated(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return function(*args, **kwargs)
-        except Err as failure:
-            with failure.value as error:
-                raise _BY_KIND[error.kind()](error.message(), error.retry_after()) from None
-        except NotImplementedError:
-            raise RuntimeError(
-                "models can be called only from a guest; build it with `wasmllm build`, or test "
-                "it inside `with wasmllm_sdk.testing.FakeLlm():`"
-            ) from None
 
-    return translated
+calls_host = _host.translating(_exception, "FakeLlm")

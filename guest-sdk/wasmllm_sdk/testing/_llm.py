@@ -20,6 +20,7 @@ from wasmllm_sdk._bindings.imports import (
 )
 from wasmllm_sdk.llm import DeniedError, LlmError, Message, Tool, ToolCall
 from wasmllm_sdk.testing import _resources
+from wasmllm_sdk.testing._checks import check_options, require
 from wasmllm_sdk.testing._resources import decode, encode
 
 DIMENSIONS = 384
@@ -84,6 +85,7 @@ class FakeLlm:
     ) -> _resources.Generation:
         tokens = self._tokenize(model, prompt)
         chat = prompt.value if isinstance(prompt.value, _resources.Chat) else _resources.Chat()
+        check_options(options.values, bool(chat.tools) and chat.tool_choice != "none")
         parts = tuple(chat.messages), tuple(chat.tools), chat.tool_choice
         reply = self._reply(Request(model, decode(tokens), options.values, *parts))
         return _resources.Generation(reply, len(tokens), options.values)
@@ -109,7 +111,7 @@ class FakeLlm:
             request = Request(model, decode(encode(prompt)), {})
             return functools.cache(lambda: str(self._reply(request)))
 
-        return _resources.Context(ask)
+        return _resources.Context(model, ask)
 
     def _tokenize(self, model: str, prompt: llm_types.Prompt) -> list[int]:
         self._require(model)
@@ -134,10 +136,17 @@ class FakeLlm:
             raise DeniedError(f"the model {model!r} is not among FakeLlm's models")
 
 
-def _advance(steps: list[llm_contexts.Step], count: int) -> list[list[llm_types.Token]]:
+def _advance(steps: list[Any], count: int) -> list[list[llm_types.Token]]:
+    contexts: list[_resources.Context] = [step.context for step in steps]
+    require(len(set(contexts)) == len(steps), "one context is named in two steps; fork it first")
+    models = {context.model for context in contexts}
+    require(len(models) <= 1, "the contexts belong to different models; advance each model's apart")
+    for context, step in zip(contexts, steps, strict=True):
+        context.require_idle()
+        require(context.length() or step.tokens, "a context is empty; append a prompt first")
     for step in steps:
         step.context.append(llm_types.Prompt_Tokens(step.tokens))
-    return [step.context.candidates(count) for step in steps]
+    return [context.candidates(count) for context in contexts]
 
 
 def _vector(text: str) -> list[float]:

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ from typing import Any, Self
 
 from wasmllm_sdk._bindings.imports import llm_types
 from wasmllm_sdk._bindings.imports.llm_generation import FinishReason, TokenLogprob
-from wasmllm_sdk.llm import Image, Message, Tool, ToolCall
+from wasmllm_sdk.llm import Image, Message, Tool, ToolCall, UnsupportedError
+from wasmllm_sdk.testing._checks import check_chat, check_options, require
 
 END = 256
 LIKELY, UNLIKELY = -0.1, -10.0
@@ -33,6 +35,7 @@ def decode(tokens: Sequence[int]) -> str:
 def encode(prompt: llm_types.Prompt) -> list[int]:
     value: Any = prompt.value
     if isinstance(value, Chat):
+        check_chat(value.messages, value.tools)
         turns = (f"{each.role}: {text_of(each)}\n" for each in value.messages)
         value = "".join(turns) + "assistant: "
     return list(value.encode() if isinstance(value, str) else value)
@@ -118,9 +121,11 @@ class Generation(Resource):
         self._on_tokens = on_tokens
         self._read = b""
         self._reported = 0
+        self.running = True
 
     def next(self) -> str | None:
         if not self._words:
+            self.running = False
             return None
         word = self._words.popleft()
         self._read += word.encode()
@@ -131,6 +136,7 @@ class Generation(Resource):
         return "".join(iter(self.next, None))
 
     def cancel(self) -> None:
+        self.running = False
         if self._words:
             self._reason = FinishReason.CANCELLED
 
@@ -162,12 +168,18 @@ class Script:
 
 
 class Context(Resource):
-    def __init__(self, ask: Callable[[llm_types.Prompt], Callable[[], str]]) -> None:
+    def __init__(self, model: str, ask: Callable[[llm_types.Prompt], Callable[[], str]]) -> None:
+        self.model = model
         self._ask = ask
+        self._generations: weakref.WeakSet[Generation] = weakref.WeakSet()
         self._tokens: list[int] = []
         self._script = Script(0, ask(llm_types.Prompt_Tokens([])))
 
     def append(self, more: llm_types.Prompt) -> None:
+        self.require_idle()
+        messages = more.value.messages if isinstance(more.value, Chat) else []
+        if any(isinstance(part, Image) for each in messages for part in each.content):
+            raise UnsupportedError("a context holds only tokens; use `chat` for images")
         first = not self._tokens
         self._tokens += encode(more)
         if first or not isinstance(more, llm_types.Prompt_Tokens):
@@ -180,31 +192,44 @@ class Context(Resource):
         return list(self._tokens)
 
     def fork(self) -> "Context":
-        fork = Context(self._ask)
+        fork = Context(self.model, self._ask)
         fork._tokens, fork._script = self.tokens(), self._script
         return fork
 
     def truncate(self, length: int) -> None:
+        self.require_idle()
+        require(length <= self.length(), f"there are only {self.length()} tokens to roll back to")
         del self._tokens[length:]
 
     def candidates(self, count: int) -> list[llm_types.Token]:
         return ranked_tokens(self._expected()[0], count)
 
     def score(self, continuations: list[llm_types.Prompt]) -> list[list[float]]:
+        endings = list(map(encode, continuations))
+        require(all(endings), "a continuation is empty, so it has no score; give it some text")
         expected = dict(enumerate(self._expected()))
         return [
             [LIKELY if expected.get(at) == each else UNLIKELY for at, each in enumerate(tokens)]
-            for tokens in map(encode, continuations)
+            for tokens in endings
         ]
 
     def end_tokens(self) -> list[int]:
         return [END]
 
     def generate(self, options: Options) -> Generation:
+        self.require_idle()
+        check_options(options.values)
         reply = decode(self._expected())
-        return Generation(reply, self.length(), options.values, self._tokens.extend)
+        generation = Generation(reply, self.length(), options.values, self._tokens.extend)
+        self._generations.add(generation)
+        return generation
+
+    def require_idle(self) -> None:
+        is_idle = not any(generation.running for generation in self._generations)
+        require(is_idle, "the context is generating; read that to its end, or drop it, first")
 
     def _expected(self) -> list[int]:
+        require(self._tokens, "the context is empty; append a prompt first")
         return [*self._script.fetch().encode()[self.length() - self._script.start :], END]
 
 

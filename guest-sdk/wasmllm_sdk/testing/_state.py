@@ -1,6 +1,8 @@
 """Stand-ins for an app's stores, databases, variables and outbound requests."""
 
 import sqlite3
+import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -46,19 +48,28 @@ class FakeKeyValue(_Fake):
 
 
 class FakeSqlite(_Fake):
-    """Inside its `with` block, every database opens, in memory; `databases[label]` is each."""
+    """Inside its `with` block, every database opens, empty. `databases[label]` connects to it."""
 
     def __init__(self) -> None:
         self.databases: defaultdict[str, sqlite3.Connection] = defaultdict(self._connect)
-        super().__init__(
-            (spin_sqlite.Connection, "open", lambda label: _Connection(self.databases[label]))
-        )
+        super().__init__((spin_sqlite.Connection, "open", self._open))
 
     def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(":memory:", isolation_level=None)
+        """In a file, since only there does each connection have a transaction of its own."""
+        folder = self._patches.enter_context(tempfile.TemporaryDirectory())
+        database = _connect(f"{folder}/fake.db")
         self._patches.callback(database.close)
-        database.execute("PRAGMA foreign_keys = ON")
+        database.execute("PRAGMA journal_mode = WAL")
         return database
+
+    def _open(self, label: str) -> "_Connection":
+        database = self.databases[label]
+        if not (file := database.execute("PRAGMA database_list").fetchone()[2]):
+            return _Connection(database, database.rollback)  # The test's own, in memory.
+        own = _connect(file)
+        own.set_authorizer(_authorize)
+        self._patches.callback(own.close)
+        return _Connection(own, own.close)
 
 
 class FakeVariables(_Fake):
@@ -107,24 +118,42 @@ class _Bucket:
         if len(stored := self._entries.get(key, bytes(8))) != 8:
             raise Err(keyvalue_store.Error_Other("the key holds a value that is not a counter"))
         count = int.from_bytes(stored, "little", signed=True) + by
+        if not -(1 << 63) <= count < 1 << 63:
+            raise Err(keyvalue_store.Error_Other("the counter would not fit in 64 bits"))
         self._entries[key] = count.to_bytes(8, "little", signed=True)
         return count
 
 
+def _connect(file: str) -> sqlite3.Connection:
+    database = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+    database.text_factory = lambda data: data.decode(errors="replace")
+    database.execute("PRAGMA foreign_keys = ON")
+    database.execute("PRAGMA synchronous = OFF")
+    return database
+
+
+def _authorize(action: int, file: str | None, *_: object) -> int:
+    """VACUUM attaches a nameless file, which the host allows too."""
+    is_denied = action == sqlite3.SQLITE_ATTACH and file != ""
+    return sqlite3.SQLITE_DENY if is_denied else sqlite3.SQLITE_OK
+
+
 class _Connection:
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, end: Callable[[], None]) -> None:
         self._database = database
+        self._end = weakref.finalize(self, end)
+        self._end.atexit = False
 
     def __enter__(self) -> None: ...
 
     def __exit__(self, *exception: object) -> None:
-        self._database.rollback()
+        self._end()
 
     def execute(self, statement: str, values: list[spin_sqlite.Value]) -> spin_sqlite.QueryResult:
         try:
             cursor = self._database.execute(statement, list(map(sqlite._python_value, values)))
             rows = [spin_sqlite.RowResult(list(map(sqlite._host_value, row))) for row in cursor]
-        except sqlite3.Error as error:
+        except (sqlite3.Error, ValueError) as error:
             raise Err(spin_sqlite.Error_Io(str(error))) from None
         return spin_sqlite.QueryResult([column[0] for column in cursor.description or ()], rows)
 
