@@ -14,8 +14,9 @@ from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import model, serve, write_config
 from benchmarks.inputs import PROSE, mixed_texts, model_path
 from wasmllm.backends import open_backend
+from wasmllm.calls import Deadline
 from wasmllm.config.runtime import load_runtime_config
-from wasmllm.inference import Deadline, EmbedRequest
+from wasmllm.inference import EmbedRequest
 
 Embed = Callable[[Sequence[str]], NDArray[np.float32]]
 
@@ -94,7 +95,7 @@ def run(bench: Bench) -> Iterator[Result]:
 
         def direct(batch: Sequence[str]) -> NDArray[np.float32]:
             request = EmbedRequest(model="MiniLM", tenant="benchmark", texts=tuple(batch))
-            return backend.embed(request, Deadline()).vectors
+            return backend.submit(request).result(Deadline()).vectors
 
         yield from compare("One short query, without HTTP and a guest", direct, [QUERY], None)
 

@@ -17,8 +17,9 @@ from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import WASMLLM, built_guest, model, peak_bytes, serve, worker_of, write_config
 from benchmarks.inputs import END_TOKENS, Prompts, model_path
 from wasmllm.backends import open_backend
+from wasmllm.calls import Deadline, drain
 from wasmllm.config.runtime import load_runtime_config
-from wasmllm.inference import Deadline, GenerateRequest, Options, Text, TokenizeRequest, drain
+from wasmllm.inference import GenerateRequest, Options, Text, TokenizeRequest
 from wasmllm.machine import cache_directory
 from wasmllm.runners import native
 from wasmllm.runners.protocol import PAGE_SIZE
@@ -88,7 +89,7 @@ def _sandbox_cost(bench: Bench) -> Result:
 
         def direct() -> float:
             request = _request("360M", prompts.take(16), 64)
-            return seconds(lambda: drain(backend.generate(request), Deadline()))
+            return seconds(lambda: drain(backend.submit(request), Deadline()))
 
         # The difference is small beside the noise, so this takes three times the rounds.
         longer = Bench(3 * bench.rounds, bench.threads, bench.scratch)
@@ -108,13 +109,13 @@ def _memory(bench: Bench) -> Iterator[Result]:
         closing(open_backend(config)) as backend,
     ):
         load = TokenizeRequest(model="1.7B", tenant="benchmark", prompt=Text("a"))
-        taken = seconds(lambda: backend.tokenize(load, Deadline()))
+        taken = seconds(lambda: backend.submit(load).result(Deadline()))
         worker = worker_of(psutil.Process())
         yield Result("First load of the 1.7B, with packing", "s", [taken])
         yield Result("A worker's peak until then", "MB", [peak_bytes(worker) / 1e6], at_most=250)
 
         usage = drain(
-            backend.generate(_request("1.7B", Prompts().take(512), 8)), Deadline()
+            backend.submit(_request("1.7B", Prompts().take(512), 8)), Deadline()
         ).outcome.usage
         runner = native.load_generator(read_directory(model_path("1.7B")), "int8", "float16", 1)
         weights = sum(m.rss for m in worker.memory_maps() if Path(m.path).is_relative_to(cache))

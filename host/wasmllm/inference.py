@@ -1,50 +1,34 @@
-"""Where the guest side and the model side meet: plain requests, results and two protocols.
+"""Where the guest side and the model side meet: each kind of call, its request and its result.
 
 They cross to a worker for every token. They have no slots, with which pickling them runs in Python.
 """
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, Protocol
+from typing import ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.errors import InferenceError
 
-POLL_SECONDS = 0.05
-"""The longest that a wait goes without noticing that its deadline was cut short."""
+Result = TypeVar("Result")
 
 
-class Deadline:
-    """When a caller stops waiting. Any thread may cut it short, as when a client has left."""
+@dataclass(frozen=True, kw_only=True)
+class Request(Generic[Result]):
+    """Each subclass is a kind of call, and names the result that it ends with."""
 
-    __slots__ = ("_expires",)
-
-    def __init__(self, seconds: float = float("inf")) -> None:
-        self._expires = time.monotonic() + seconds
-
-    def remaining(self) -> float:
-        return max(0.0, self._expires - time.monotonic())
-
-    def expire(self) -> None:
-        self._expires = 0.0
+    model: str
+    tenant: str
+    affinity: str | None = None
+    """Calls with the same key should reach the same replica, which holds their KV."""
 
     @property
-    def was_cut_short(self) -> bool:
-        return not self._expires
-
-    def slices(self) -> Iterator[float]:
-        """Yield short time-outs to wait for, at least one, then raise `timed-out`."""
-        yield min(self.remaining(), POLL_SECONDS)
-        while remaining := self.remaining():
-            yield min(remaining, POLL_SECONDS)
-        raise InferenceError(
-            ErrorKind.TIMED_OUT,
-            "the model did not answer in time; ask for less, or allow the request more time",
-        )
+    def operation(self) -> str | None:
+        """Its name in metrics and spans. None leaves it out of them."""
+        return None
 
 
 # Prompts
@@ -158,19 +142,15 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Call:
-    model: str
-    tenant: str
-    affinity: str | None = None
-    """Calls with the same key should reach the same replica, which holds their KV."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateRequest(_Call):
+class GenerateRequest(Request["Outcome"]):
     prompt: Prompt
     options: Options = field(default_factory=Options)
     paid_tokens: int = 0
     """Leading prompt tokens that a context has already been charged for; left out of usage."""
+
+    @property
+    def operation(self) -> str:
+        return "chat" if isinstance(self.prompt, Chat) else "text_completion"
 
 
 @dataclass(frozen=True)
@@ -235,22 +215,6 @@ class Outcome:
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-class Generation(Protocol):
-    """A generation in progress. One thread reads it; any thread may close it."""
-
-    def read(self, deadline: Deadline) -> Chunk | None:
-        """Wait for more, or return None at the end.
-
-        Raises `InferenceError`. After `timed-out` the generation goes on and may be read again.
-        """
-
-    def close(self) -> Outcome:
-        """Stop the work if it still runs, without waiting, and return its one outcome.
-
-        The owner must call this, also after the end or an error. Later calls return the same.
-        """
-
-
 @dataclass(frozen=True)
 class Completion:
     """A whole generation."""
@@ -260,24 +224,18 @@ class Completion:
     logprobs: tuple[TokenLogprob, ...]
     outcome: Outcome
 
-
-def drain(generation: Generation, deadline: Deadline) -> Completion:
-    """Read a generation to its end, and close it whatever happens."""
-    chunks = []
-    try:
-        while (chunk := generation.read(deadline)) is not None:
-            chunks.append(chunk)
-    finally:
-        outcome = generation.close()
-    whole = Chunk.join(chunks)
-    return Completion(whole.text, whole.tokens, whole.logprobs, outcome)
+    @staticmethod
+    def of(chunks: Sequence[Chunk], outcome: Outcome) -> "Completion":
+        whole = Chunk.join(chunks)
+        return Completion(whole.text, whole.tokens, whole.logprobs, outcome)
 
 
 # Embeddings and reranking
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedRequest(_Call):
+class EmbedRequest(Request["Embeddings"]):
+    operation: ClassVar = "embeddings"
     texts: tuple[str, ...]
 
 
@@ -289,9 +247,15 @@ class Embeddings:
     truncated: tuple[int, ...] = ()
     """The positions of the texts that were cut to the model's length."""
 
+    def unit_vectors(self) -> NDArray[np.float32]:
+        """Spin's guests count on length 1, whatever the model's own files say."""
+        lengths = np.linalg.norm(self.vectors, axis=-1, keepdims=True)
+        return (self.vectors / np.where(lengths, lengths, 1)).astype(np.float32, copy=False)
+
 
 @dataclass(frozen=True, kw_only=True)
-class RerankRequest(_Call):
+class RerankRequest(Request["Relevance"]):
+    operation: ClassVar = "rerank"
     query: str
     documents: tuple[str, ...]
 
@@ -308,14 +272,14 @@ class Relevance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizeRequest(_Call):
+class TokenizeRequest(Request[tuple[int, ...]]):
     prompt: Text | Chat
     fragment: bool = False
     """The text continues other text: it gets no BOS, and special tokens in it stay text."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetokenizeRequest(_Call):
+class DetokenizeRequest(Request[str]):
     tokens: tuple[int, ...]
 
 
@@ -336,7 +300,8 @@ class Query:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateRequest(_Call):
+class EvaluateRequest(Request["Evaluation"]):
+    operation: ClassVar = "evaluate"
     queries: tuple[Query, ...]
 
     @property
@@ -359,7 +324,20 @@ class Evaluation:
     """The ids with which this model ends a text."""
 
 
-# Back ends
+# What a back end tells
+
+READ_AHEAD_TOKENS = 256
+"""How far a generation runs ahead of its reader before it is paused."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    chunk: Chunk | None
+    usage: Usage
+
+
+Ending = Outcome | Evaluation | Embeddings | Relevance | tuple[int, ...] | str | InferenceError
+"""A request that is not cancelled gets exactly one of these, last."""
 
 
 @dataclass(frozen=True)
@@ -381,28 +359,3 @@ class ModelStatus:
     preemptions: int = 0
     loads: int = 0
     failures: int = 0
-
-
-class Backend(Protocol):
-    """Models by name. Safe to call from many threads; every failure is an `InferenceError`."""
-
-    def generate(self, request: GenerateRequest) -> Generation:
-        """Start generating, without waiting. A refusal comes from here or from the first read."""
-
-    def embed(self, request: EmbedRequest, deadline: Deadline) -> Embeddings: ...
-
-    def rerank(self, request: RerankRequest, deadline: Deadline) -> Relevance: ...
-
-    def evaluate(self, request: EvaluateRequest, deadline: Deadline) -> Evaluation: ...
-
-    def tokenize(self, request: TokenizeRequest, deadline: Deadline) -> tuple[int, ...]: ...
-
-    def detokenize(self, request: DetokenizeRequest, deadline: Deadline) -> str: ...
-
-    def models(self) -> list[str]:
-        """The names that can be asked for, as far as they are known without a network call."""
-
-    def status(self) -> list[ModelStatus]: ...
-
-    def close(self) -> None:
-        """Fail what is in flight and release every process and connection."""

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from wasmllm.config.runtime import RuntimeConfig
@@ -14,6 +15,8 @@ from wasmllm.errors import ErrorKind, InferenceError
 
 RETRY_SECONDS = 1.0
 """When to come back, for a caller that found every place taken."""
+
+Holder = TypeVar("Holder")
 
 
 class Account:
@@ -62,25 +65,25 @@ class Charge:
     __del__ = close
 
 
-class Places:
+class Places(Generic[Holder]):
     """Room for requests that tenants share. `admits` sees what each holds, and who is asking."""
 
-    def __init__(self, admits: Callable[[Counter[str], str], bool]) -> None:
-        self.held: Counter[str] = Counter()
+    def __init__(self, admits: Callable[[Counter[Holder], Holder], bool]) -> None:
+        self.held: Counter[Holder] = Counter()
         self._admits = admits
         self._lock = threading.Lock()
 
-    def take(self, tenant: str) -> bool:
+    def take(self, holder: Holder) -> bool:
         with self._lock:
-            if admitted := self._admits(self.held, tenant):
-                self.held[tenant] += 1
+            if admitted := self._admits(self.held, holder):
+                self.held[holder] += 1
             return admitted
 
-    def give_back(self, tenant: str) -> None:
+    def give_back(self, holder: Holder) -> None:
         with self._lock:
-            self.held[tenant] -= 1
-            if not self.held[tenant]:
-                del self.held[tenant]
+            self.held[holder] -= 1
+            if not self.held[holder]:
+                del self.held[holder]
 
 
 @dataclass(frozen=True)

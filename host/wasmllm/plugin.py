@@ -10,7 +10,6 @@ from wasmllm.backends import open_backend
 from wasmllm.capabilities.llm import INTERFACES, LlmCapability
 from wasmllm.config.runtime import RuntimeConfig, load_runtime_config
 from wasmllm.inference import ModelStatus
-from wasmllm.ledger import Ledgers
 from wasmllm.sandbox import Component, Guest, Linker, Store, attach, link, run_command
 
 
@@ -19,8 +18,7 @@ class LlmPlugin:
 
     def __init__(self, config: RuntimeConfig) -> None:
         self._limits = config.tables.limits
-        self._ledgers = Ledgers(config)
-        self._backend = open_backend(config, self._ledgers)
+        self._backend = open_backend(config)
         self._capability = LlmCapability(self._backend)
 
     @classmethod
@@ -71,6 +69,6 @@ class LlmPlugin:
         return self._backend.status()
 
     def _guest(self, tenant: str, models: Iterable[str], timeout: float | None) -> Guest:
-        guest = Guest(tenant, self._limits, timeout, self._ledgers[tenant])
+        guest = Guest(tenant, self._limits, timeout, self._backend.ledgers[tenant])
         self._capability.provide(guest, tenant, [models] if isinstance(models, str) else models)
         return guest

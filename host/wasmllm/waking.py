@@ -1,32 +1,33 @@
 """Lets coroutines wait for something that another thread changes."""
 
-import asyncio
-from collections import deque
+import functools
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import anyio.lowlevel
 
 
 class Signal:
     def __init__(self) -> None:
-        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._wakers: set[Callable[[], object]] = set()
 
     async def until(self, ready: Callable[[], object]) -> None:
         while not ready():
-            waiter = asyncio.get_running_loop().create_future()
-            self._waiters.append(waiter)
-            # Asked again, as the change may have come before there was a waiter to tell.
-            if not ready():
-                await waiter
+            # anyio's own way in from a thread would make that thread wait for the loop.
+            loop: Any = anyio.lowlevel.current_token().native_token
+            changed = anyio.Event()
+            self._wakers.add(wake := functools.partial(loop.call_soon_threadsafe, changed.set))
+            try:
+                # Asked again, as the change may have come before there was a waiter to tell.
+                if not ready():
+                    await changed.wait()
+            finally:
+                self._wakers.discard(wake)
 
     def notify(self) -> None:
         """From any thread, after the change."""
-        while self._waiters:
-            try:
-                waiter = self._waiters.popleft()
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
-            except (IndexError, RuntimeError):  # Another thread was first, or the loop has closed.
-                return
-
-
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+        while self._wakers:
+            with suppress(KeyError, RuntimeError):  # Another thread was first, or the loop closed.
+                self._wakers.pop()()

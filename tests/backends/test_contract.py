@@ -23,13 +23,12 @@ from tests.support.scripts import write_config
 from tests.support.server import eventually
 from tests.support.serving import descendants, model_server, run_guest, tiny_models
 from wasmllm.backends import open_backend
+from wasmllm.calls import Backend, Deadline, drain
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
-    Backend,
     Chat,
     Choices,
-    Deadline,
     DetokenizeRequest,
     EmbedRequest,
     EvaluateRequest,
@@ -43,7 +42,6 @@ from wasmllm.inference import (
     TokenizeRequest,
     Tokens,
     Tool,
-    drain,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -70,7 +68,7 @@ class Subject:
     config: Path
 
     def complete(self, asked):
-        return drain(self.backend.generate(asked), Deadline(PATIENCE))
+        return drain(self.backend.submit(asked), Deadline(PATIENCE))
 
 
 @pytest.fixture(scope="module")
@@ -219,45 +217,48 @@ def test_an_option_has_its_local_effect_or_is_refused(subject, local, asked):
 
 def test_embeddings_are_the_same_everywhere(subject, local):
     asked = EmbedRequest(model="embedder", tenant="shop", texts=("one", "", "word " * 2000))
-    ours, expected = (each.backend.embed(asked, Deadline(PATIENCE)) for each in (subject, local))
+    ours, expected = (
+        each.backend.submit(asked).result(Deadline(PATIENCE)) for each in (subject, local)
+    )
     np.testing.assert_allclose(ours.vectors, expected.vectors, atol=1e-6)
     assert (ours.vectors.dtype, ours.usage) == (np.float32, expected.usage)
     assert ours.truncated == (() if subject.name == "spin" else (2,))
-    assert len(subject.backend.embed(replace(asked, texts=()), Deadline(PATIENCE)).vectors) == 0
+    assert (
+        len(subject.backend.submit(replace(asked, texts=())).result(Deadline(PATIENCE)).vectors)
+        == 0
+    )
 
 
 @pytest.mark.parametrize(
-    ("method", "asked", "lacking"),
+    ("asked", "lacking"),
     [
         (
-            "rerank",
             RerankRequest(model="reranker", tenant="a", query="q", documents=("x", "y z")),
             ["spin"],
         ),
         (
-            "tokenize",
             TokenizeRequest(model="chat", tenant="a", prompt=Text("hi")),
             ["spin", "openai"],
         ),
         (
-            "detokenize",
             DetokenizeRequest(model="chat", tenant="a", tokens=(70, 71)),
             ["spin", "openai"],
         ),
         (
-            "evaluate",
             EvaluateRequest(model="chat", tenant="a", queries=(Query((5, 6), 3, 1),)),
             ["spin", "openai"],
         ),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: type(value).__name__,
 )
-def test_another_call_gives_the_local_answer_or_is_refused(subject, local, method, asked, lacking):
-    call, reference = getattr(subject.backend, method), getattr(local.backend, method)
+def test_another_call_gives_the_local_answer_or_is_refused(subject, local, asked, lacking):
+    def answer(of):
+        return of.backend.submit(asked).result(Deadline(PATIENCE))
+
     if subject.name in lacking:
-        assert failure(call, asked, Deadline(PATIENCE)).kind is ErrorKind.UNSUPPORTED
+        assert failure(answer, subject).kind is ErrorKind.UNSUPPORTED
     else:
-        assert call(asked, Deadline(PATIENCE)) == reference(asked, Deadline(PATIENCE))
+        assert answer(subject) == answer(local)
 
 
 @pytest.mark.parametrize(
@@ -284,7 +285,7 @@ def test_a_quota_is_charged_the_usage(subject):
 
 def test_closing_stops_the_work_and_frees_the_place(subject):
     subject.complete(ask())
-    endless = subject.backend.generate(ask(tenant="single", max_tokens=None))
+    endless = subject.backend.submit(ask(tenant="single", max_tokens=None))
     if subject.name == "spin":
         assert failure(endless.read, Deadline(0.1)).kind is ErrorKind.TIMED_OUT
         eventually(busy_workers)
@@ -361,7 +362,7 @@ def test_a_killed_replica_fails_its_own_requests_and_is_replaced(cluster, local)
     eventually(lambda: not busy_workers())
     replicas = descendants("ServeReplica:wasmllm-chat")
     assert len(replicas) == 2
-    streams = [cluster.backend.generate(replace(asked, affinity=f"load {n}")) for n in range(16)]
+    streams = [cluster.backend.submit(replace(asked, affinity=f"load {n}")) for n in range(16)]
     openings = [stream.read(Deadline(PATIENCE)).text for stream in streams]
     orphans = replicas[0].children()
     replicas[0].kill()

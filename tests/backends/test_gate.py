@@ -5,12 +5,12 @@ import pytest
 
 from tests.support.engines import backend_from, request
 from tests.support.tiny_models import tiny_model
+from wasmllm.calls import Deadline, drain
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Chat,
     Choices,
-    Deadline,
     EmbedRequest,
     EvaluateRequest,
     JsonSchema,
@@ -19,7 +19,6 @@ from wasmllm.inference import (
     Regex,
     Tokens,
     Tool,
-    drain,
 )
 from wasmllm.ledger import Ledger
 
@@ -80,11 +79,11 @@ def refusal(call, *arguments):
     ids=lambda call: "",
 )
 def test_bad_requests_are_refused_before_they_reach_a_model(backend, call):
-    assert refusal(backend.generate, call).kind is ErrorKind.INVALID_INPUT
+    assert refusal(backend.submit, call).kind is ErrorKind.INVALID_INPUT
 
 
 def test_oversized_text_is_refused_with_both_numbers(backend):
-    error = refusal(backend.generate, request("é" * (3 << 20)))
+    error = refusal(backend.submit, request("é" * (3 << 20)))
     assert error.kind is ErrorKind.TOO_LONG
     assert f"{6 << 20}" in error.message
     assert f"{4 << 20}" in error.message
@@ -93,42 +92,44 @@ def test_oversized_text_is_refused_with_both_numbers(backend):
 @pytest.mark.parametrize("query", [Query(()), Query((1,), scored=1), Query((1,), 1025)])
 def test_bad_queries(backend, query):
     call = EvaluateRequest(model="model", tenant="shop", queries=(query,))
-    assert refusal(backend.evaluate, call, Deadline(120)).kind is ErrorKind.INVALID_INPUT
+    assert (
+        refusal(lambda: backend.submit(call).result(Deadline(120))).kind is ErrorKind.INVALID_INPUT
+    )
 
 
 def test_a_place_comes_back_after_an_end_an_error_or_a_cancellation(backend):
-    running = backend.generate(request(tenant="single", logit_bias=NEVER_ENDS))
-    assert refusal(backend.generate, request(tenant="single")).kind is ErrorKind.QUOTA
+    running = backend.submit(request(tenant="single", logit_bias=NEVER_ENDS))
+    assert refusal(backend.submit, request(tenant="single")).kind is ErrorKind.QUOTA
     running.close()
     unknown = request(tenant="single", model="unknown")
-    assert refusal(backend.generate, unknown).kind is ErrorKind.UNKNOWN_MODEL
-    too_long = backend.generate(request(Tokens((5,) * 600), tenant="single"))
+    assert refusal(backend.submit, unknown).kind is ErrorKind.UNKNOWN_MODEL
+    too_long = backend.submit(request(Tokens((5,) * 600), tenant="single"))
     assert refusal(too_long.read, Deadline(120)).kind is ErrorKind.TOO_LONG
-    never_closed = backend.generate(request(tenant="single", max_tokens=0))
+    never_closed = backend.submit(request(tenant="single", max_tokens=0))
     assert never_closed.read(Deadline(120)) is None
-    assert drain(backend.generate(request(tenant="single", max_tokens=1)), Deadline(120)).tokens
+    assert drain(backend.submit(request(tenant="single", max_tokens=1)), Deadline(120)).tokens
 
 
 def test_tokens_are_reserved_first_and_what_was_not_used_comes_back(backend):
     call = request(tenant="refunded", max_tokens=480, constraint=Choices(("a",)))
-    first = backend.generate(call)
-    error = refusal(backend.generate, call)
+    first = backend.submit(call)
+    error = refusal(backend.submit, call)
     assert (error.kind, error.retry_after > 0) == (ErrorKind.QUOTA, True)
     drain(first, Deadline(120))
-    assert drain(backend.generate(call), Deadline(120)).text == "a"
-    hopeless = refusal(backend.generate, request(tenant="refunded", max_tokens=501))
+    assert drain(backend.submit(call), Deadline(120)).text == "a"
+    hopeless = refusal(backend.submit, request(tenant="refunded", max_tokens=501))
     assert (hopeless.kind, hopeless.retry_after) == (ErrorKind.QUOTA, None)
 
 
 def test_a_generation_without_max_tokens_cannot_overrun_a_quota(backend):
     call = request(tenant="open-ended", logit_bias=NEVER_ENDS)
-    assert len(drain(backend.generate(call), Deadline(120)).tokens) == 10
+    assert len(drain(backend.submit(call), Deadline(120)).tokens) == 10
 
 
 def test_embeddings_are_charged_their_true_count(backend):
     call = EmbedRequest(model="bert", tenant="embedding", texts=("?" * 100,))
-    assert backend.embed(call, Deadline(120)).usage.total > 100
-    assert refusal(backend.embed, call, Deadline(120)).kind is ErrorKind.QUOTA
+    assert backend.submit(call).result(Deadline(120)).usage.total > 100
+    assert refusal(lambda: backend.submit(call).result(Deadline(120))).kind is ErrorKind.QUOTA
 
 
 def test_the_bucket_refills_evenly_and_holds_one_minute():

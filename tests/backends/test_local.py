@@ -13,17 +13,10 @@ from tests.support.engines import backend_from, request, worker_processes
 from tests.support.server import eventually
 from tests.support.tiny_models import copy_model, tiny_model
 from wasmllm.backends import worker
+from wasmllm.calls import Deadline, drain
 from wasmllm.engine.events import READ_AHEAD_TOKENS
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import (
-    Chat,
-    Deadline,
-    EmbedRequest,
-    FinishReason,
-    Message,
-    RerankRequest,
-    drain,
-)
+from wasmllm.inference import Chat, EmbedRequest, FinishReason, Message, RerankRequest
 
 ENDLESS = {"max_tokens": 480, "logit_bias": ((2, -100.0),), "seed": 0}
 
@@ -52,7 +45,7 @@ def start(tmp_path):
 
 def complete(backend, *prompt, **options):
     options = {"max_tokens": 5, "seed": 0} | options
-    return drain(backend.generate(request(*prompt, **options)), Deadline(120))
+    return drain(backend.submit(request(*prompt, **options)), Deadline(120))
 
 
 def failure(call, *arguments, **options):
@@ -67,7 +60,7 @@ def status(backend, name="model"):
 
 def paused_stream(backend, **more):
     """A generation that stays in flight, because nobody reads it."""
-    generation = backend.generate(request(**ENDLESS | more))
+    generation = backend.submit(request(**ENDLESS | more))
     assert generation.read(Deadline(120))
     return generation
 
@@ -89,11 +82,12 @@ def test_the_host_imports_no_model_library(tmp_path):
         from pathlib import Path
         from wasmllm.backends import open_backend
         from wasmllm.config.runtime import load_runtime_config
+        from wasmllm.calls import Deadline
         from wasmllm.inference import *
         Path("c.toml").write_text("[models.m]\\npath = '{tiny_model()}'")
         backend = open_backend(load_runtime_config(Path("c.toml")))
         call = GenerateRequest(model="m", tenant="t", prompt=Text("a"))
-        backend.generate(call).read(Deadline(120))
+        backend.submit(call).read(Deadline(120))
         print(sorted({{"torch", "transformers", "tokenizers"}} & sys.modules.keys()), flush=True)
         sys.stdin.read()
     """
@@ -138,8 +132,12 @@ def test_the_wrong_kind_of_model_and_an_unknown_one(start):
     backend = start()
     embed = EmbedRequest(model="model", tenant="shop", texts=("a",))
     rerank = RerankRequest(model="bert", tenant="shop", query="a", documents=("b",))
-    assert failure(backend.embed, embed, Deadline(120)).kind is ErrorKind.UNSUPPORTED
-    assert failure(backend.rerank, rerank, Deadline(120)).kind is ErrorKind.UNSUPPORTED
+    assert (
+        failure(lambda: backend.submit(embed).result(Deadline(120))).kind is ErrorKind.UNSUPPORTED
+    )
+    assert (
+        failure(lambda: backend.submit(rerank).result(Deadline(120))).kind is ErrorKind.UNSUPPORTED
+    )
     assert failure(complete, backend, model="bert").kind is ErrorKind.UNSUPPORTED
     assert failure(complete, backend, model="../model").kind is ErrorKind.UNKNOWN_MODEL
 
@@ -156,7 +154,9 @@ def test_embeddings_from_many_callers_are_each_their_own(start):
     backend = start()
 
     def embed(*texts, tenant="shop"):
-        return backend.embed(EmbedRequest(model="bert", tenant=tenant, texts=texts), Deadline(120))
+        return backend.submit(EmbedRequest(model="bert", tenant=tenant, texts=texts)).result(
+            Deadline(120)
+        )
 
     texts = [f"The ferry left {'the harbour ' * n}" for n in range(64)]
     together = embed(*texts * 5)
@@ -170,7 +170,7 @@ def test_embeddings_from_many_callers_are_each_their_own(start):
 
 def test_a_slow_reader_pauses_only_itself_and_loses_nothing(start):
     backend = start()
-    slow = backend.generate(request(**ENDLESS))
+    slow = backend.submit(request(**ENDLESS))
     whole = complete(backend, **ENDLESS)
     assert (len(whole.tokens), status(backend).running) == (480, 1)
     first = slow.read(Deadline(120))
@@ -193,7 +193,7 @@ def test_a_read_that_times_out_can_be_repeated(start):
     expected = complete(backend)
     (process,) = worker_processes()
     process.suspend()
-    generation = backend.generate(request(max_tokens=5, seed=0))
+    generation = backend.submit(request(max_tokens=5, seed=0))
     assert failure(generation.read, Deadline(0.01)).kind is ErrorKind.TIMED_OUT
     process.resume()
     assert drain(generation, Deadline(120)) == expected
@@ -202,7 +202,7 @@ def test_a_read_that_times_out_can_be_repeated(start):
 def test_overload_is_typed_and_a_flood_cannot_take_every_place(start):
     backend = start("max_concurrent_requests = 4")
     flood = [paused_stream(backend, tenant="flood") for _ in range(4)]
-    error = failure(backend.generate, request(tenant="flood"))
+    error = failure(backend.submit, request(tenant="flood"))
     assert (error.kind, error.retry_after > 0) == (ErrorKind.OVERLOADED, True)
     assert complete(backend, tenant="quiet").tokens
     flood[0].close()
@@ -227,7 +227,7 @@ def test_a_killed_worker_fails_its_own_requests_and_is_replaced(start):
 def test_a_worker_that_keeps_dying_is_restarted_ever_later(start, caplog):
     backend = start()
     for _ in range(4):
-        generation = backend.generate(request(**ENDLESS))
+        generation = backend.submit(request(**ENDLESS))
         eventually(worker_processes)[0].kill()
         assert failure(drain, generation, Deadline(120)).kind is ErrorKind.RUNTIME
     delays = [r.args[1] for r in caplog.records if "keeps failing" in r.getMessage()]
@@ -260,7 +260,7 @@ def test_a_step_that_takes_too_long_is_a_hang(start):
 
 def test_a_model_that_is_stuck_loading_stalls_no_other(start):
     backend = start()
-    waiting = backend.generate(request(max_tokens=1))
+    waiting = backend.submit(request(max_tokens=1))
     (loading,) = eventually(worker_processes)
     loading.suspend()
     assert complete(backend, model="other").tokens
@@ -282,7 +282,7 @@ def test_the_least_recently_used_model_goes_first(start, monkeypatch):
     backend = start(rest="[llm_compute]\nmemory_budget_mib = 250")
     for name in ("model", "other", "model"):
         complete(backend, model=name)
-    backend.embed(EmbedRequest(model="bert", tenant="shop", texts=("a",)), Deadline(120))
+    backend.submit(EmbedRequest(model="bert", tenant="shop", texts=("a",))).result(Deadline(120))
     assert [entry.state for entry in backend.status()] == ["ready", "unloaded", "ready"]
 
 
@@ -298,7 +298,7 @@ def test_preloading_and_idle_unloading(start, caplog):
 
 def test_closing_the_back_end_fails_what_is_in_flight(start):
     backend = start()
-    generation = backend.generate(request(**ENDLESS))
+    generation = backend.submit(request(**ENDLESS))
     backend.close()
     assert failure(drain, generation, Deadline(120)).kind is ErrorKind.RUNTIME
     assert failure(complete, backend).kind is ErrorKind.RUNTIME

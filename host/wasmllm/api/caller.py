@@ -1,21 +1,24 @@
-"""What a route is given, and what it gives back. Routes block, and run off the event loop."""
+"""What a route is given, and what it gives back."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
+from anyio import to_thread
 
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Tenant
+from wasmllm.calls import Backend, Call, Deadline
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Backend, Deadline
+from wasmllm.inference import Request, Result
 
 T = TypeVar("T")
 
 Json = dict[str, Any]
-Events = Generator[Json, None, None]
+Events = AsyncGenerator[Json, None]
 
 _FIELD = re.compile(r"at `\$\.([^`]+)`$|field `([^`]+)`$")
 _SHOWN_CHARACTERS = 300
@@ -28,6 +31,7 @@ class Caller:
     deadline: Deadline
     path: str
     body: bytes
+    at_end: ExitStack
 
     def parse(self, kind: type[T]) -> T:
         """Whatever the content type says: Spin's client sends none."""
@@ -54,5 +58,15 @@ class Caller:
             )
         return model
 
+    async def submit(self, requests: Iterable[Request[Result]]) -> list[Call[Result]]:
+        """On a thread, since making and checking a large request would hold up the others."""
+        calls = (self.at_end.enter_context(closing(self.backend.submit(r))) for r in requests)
+        return await to_thread.run_sync(list, calls)
 
-Route = Callable[[Caller], Json | Events]
+    async def ask(self, request: Request[Result]) -> Result:
+        [call] = await self.submit([request])
+        return await call.aresult(self.deadline)
+
+
+Route = Callable[[Caller], Awaitable[object]]
+"""Gives a whole answer, as anything that is written as JSON, or else `Events`."""

@@ -12,14 +12,13 @@ from msgspec import Meta, Struct
 from wasmllm import inference
 from wasmllm.api.errors import invalid, unsupported
 from wasmllm.inference import Chat, Choices, Constraint, Image, JsonSchema, Options, Regex
+from wasmllm.wire.openai import Count, Function, Offer, Part, Turn
 
 MAX_CHOICES = 128
 _BANNED = -100
 _ANY_OBJECT = '{"type": "object"}'
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 _EVERYTHING = 1 << 31
-
-_Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 
 class _Strict(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -63,7 +62,7 @@ class Parameters(_Strict, kw_only=True):
     min_p: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: _Count | None = None
+    repeat_last_n: Count | None = None
     bad_words: tuple[str, ...] | None = None
     structured_outputs: _StructuredOutputs | None = None
     user: str | None = None
@@ -116,9 +115,9 @@ class Parameters(_Strict, kw_only=True):
 
 
 class CompletionParameters(Parameters, kw_only=True):
-    prompt: str | list[str | _Count | tuple[_Count, ...]]
-    max_tokens: _Count | None = 16
-    logprobs: _Count | None = None
+    prompt: str | list[str | Count | tuple[Count, ...]]
+    max_tokens: Count | None = 16
+    logprobs: Count | None = None
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = None
@@ -144,55 +143,14 @@ class CompletionParameters(Parameters, kw_only=True):
         ]
 
 
-class _ImageUrl(Struct):
-    url: str
-
-
-class _Part(Struct):
-    type: Literal["text", "refusal", "image_url"]
-    text: str = ""
-    refusal: str = ""
-    image_url: _ImageUrl | None = None
-
-
-class _Called(Struct):
-    name: str
-    arguments: str = ""
-
-
-class _ToolCall(Struct):
-    id: str
-    function: _Called
-
-
-class _Message(Struct):
-    """Not strict: clients send an answer back with every field that they know of."""
-
-    role: str
-    content: str | list[_Part] | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-
-
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class _Tool(Struct):
-    type: Literal["function"]
-    function: _Function
-
-
 class ChatParameters(Parameters, kw_only=True):
-    messages: list[_Message]
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    messages: list[Turn]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
-    top_logprobs: _Count | None = None
-    tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "required", "none"] | _Tool | None = None
+    top_logprobs: Count | None = None
+    tools: list[Offer] | None = None
+    tool_choice: Literal["auto", "required", "none"] | Offer | None = None
     parallel_tool_calls: bool | None = None
     modalities: list[Literal["text"]] | None = None
     # None of these can change an answer.
@@ -218,19 +176,19 @@ class ChatParameters(Parameters, kw_only=True):
     def prompts(self) -> list[inference.Prompt]:
         tools = tuple(_tool(tool.function) for tool in self.tools or ())
         chat = Chat(tuple(map(_message, self.messages)), tools)
-        if not isinstance(choice := self.tool_choice or "auto", _Tool):
+        if not isinstance(choice := self.tool_choice or "auto", Offer):
             return [replace(chat, tool_choice=choice)]
         if not (named := tuple(tool for tool in tools if tool.name == choice.function.name)):
             raise invalid("tool_choice", "names a function that is not in `tools`; add it there")
         return [replace(chat, tools=named, tool_choice="required")]
 
 
-def _tool(function: _Function) -> inference.Tool:
+def _tool(function: Function) -> inference.Tool:
     schema = _text(function.parameters) if function.parameters else _NO_ARGUMENTS
     return inference.Tool(function.name, function.description or "", schema)
 
 
-def _message(message: _Message) -> inference.Message:
+def _message(message: Turn) -> inference.Message:
     content = message.content
     parts = (content,) if isinstance(content, str) else tuple(map(_part, content or ()))
     calls = tuple(
@@ -240,7 +198,7 @@ def _message(message: _Message) -> inference.Message:
     return inference.Message(message.role, parts, calls, message.tool_call_id)
 
 
-def _part(part: _Part) -> str | Image:
+def _part(part: Part) -> str | Image:
     if part.type != "image_url":
         return part.text or part.refusal
     head, _, data = (part.image_url.url if part.image_url else "").partition(",")

@@ -3,11 +3,13 @@
 import base64
 from typing import Annotated, Literal
 
+from anyio import to_thread
 from msgspec import Meta, Struct
 
 from wasmllm.api.caller import Caller, Json
 from wasmllm.api.errors import ApiError, unsupported
 from wasmllm.inference import EmbedRequest, RerankRequest, Usage
+from wasmllm.wire.openai import Score, TokenCounts, Vector
 
 
 class _Embed(Struct, forbid_unknown_fields=True):
@@ -25,20 +27,20 @@ class _Rerank(Struct, forbid_unknown_fields=True):
     top_n: Annotated[int, Meta(ge=0)] | None = None
 
 
-def models(caller: Caller) -> Json:
-    names = filter(caller.tenant.may_use, caller.backend.models())
+async def models(caller: Caller) -> Json:
+    names = filter(caller.tenant.may_use, await to_thread.run_sync(caller.backend.models))
     return {"object": "list", "data": [_describe(name) for name in names]}
 
 
-def model(caller: Caller) -> Json:
+async def model(caller: Caller) -> Json:
     name = caller.granted(caller.path.removeprefix("/v1/models/"))
-    if name not in caller.backend.models():
+    if name not in await to_thread.run_sync(caller.backend.models):
         message = f"there is no model named {name[:100]!r}; /v1/models lists them"
         raise ApiError(404, "model_not_found", message)
     return _describe(name)
 
 
-def embeddings(caller: Caller) -> Json:
+async def embeddings(caller: Caller) -> Json:
     asked = caller.parse(_Embed)
     items = [asked.input] if isinstance(asked.input, str) else asked.input
     if len(texts := tuple(item for item in items if isinstance(item, str))) < len(items):
@@ -47,7 +49,7 @@ def embeddings(caller: Caller) -> Json:
     request = EmbedRequest(
         model=caller.granted(asked.model), tenant=caller.tenant.name, texts=texts
     )
-    result = caller.backend.embed(request, caller.deadline)
+    result = await caller.ask(request)
     if texts and asked.dimensions not in (None, width := result.vectors.shape[1]):
         raise unsupported("dimensions", f"this model's vectors have {width}")
     rows = (
@@ -55,11 +57,11 @@ def embeddings(caller: Caller) -> Json:
         if asked.encoding_format == "base64"
         else result.vectors.tolist()
     )
-    data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
+    data = [Vector(row, index) for index, row in enumerate(rows)]
     return {"object": "list", "data": data, **_summary(asked.model, result.usage, result.truncated)}
 
 
-def rerank(caller: Caller) -> Json:
+async def rerank(caller: Caller) -> Json:
     asked = caller.parse(_Rerank)
     request = RerankRequest(
         model=caller.granted(asked.model),
@@ -67,14 +69,14 @@ def rerank(caller: Caller) -> Json:
         query=asked.query,
         documents=asked.documents,
     )
-    result = caller.backend.rerank(request, caller.deadline)
+    result = await caller.ask(request)
     best = sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: asked.top_n or None]
-    results = [{"index": index, "relevance_score": score} for index, score in best]
+    results = [Score(index, score) for index, score in best]
     return {"results": results, **_summary(asked.model, result.usage, result.truncated)}
 
 
 def _summary(model: str, usage: Usage, truncated: tuple[int, ...]) -> Json:
-    counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total}
+    counts = TokenCounts(usage.prompt_tokens, total_tokens=usage.total)
     return {"model": model, "usage": counts, "truncated": truncated}
 
 

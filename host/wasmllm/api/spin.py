@@ -1,35 +1,14 @@
 """`/infer` and `/embed`, which a stock Spin calls."""
 
-import numpy as np
-from msgspec import Struct
-
-from wasmllm.api.caller import Caller, Json
-from wasmllm.inference import EmbedRequest, GenerateRequest, Options, Text, drain
-
-
-class _Options(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
-    max_tokens: int = 100
-    repeat_penalty: float = 1.1
-    repeat_penalty_last_n_token_count: int = 64
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.9
+from wasmllm.api.caller import Caller
+from wasmllm.calls import adrain
+from wasmllm.inference import EmbedRequest, GenerateRequest, Options, Text
+from wasmllm.wire.spin import Counts, Embed, Embedded, Infer, Inferred, Parameters, PromptCount
 
 
-class _Infer(Struct):
-    model: str
-    prompt: str
-    options: _Options | None = None
-
-
-class _Embed(Struct):
-    model: str
-    input: tuple[str, ...]
-
-
-def infer(caller: Caller) -> Json:
-    asked = caller.parse(_Infer)
-    given = asked.options or _Options()
+async def infer(caller: Caller) -> Inferred:
+    asked = caller.parse(Infer)
+    given = asked.options or Parameters()
     options = Options(
         max_tokens=given.max_tokens,
         repeat_last_n=(window := given.repeat_penalty_last_n_token_count),
@@ -42,24 +21,14 @@ def infer(caller: Caller) -> Json:
     request = GenerateRequest(
         model=model, tenant=caller.tenant.name, prompt=prompt, options=options
     )
-    completion = drain(caller.backend.generate(request), caller.deadline)
-    usage = completion.outcome.usage
-    counts = {
-        "promptTokenCount": usage.prompt_tokens,
-        "generatedTokenCount": usage.generated_tokens,
-    }
-    return {"text": completion.text, "usage": counts}
+    [call] = await caller.submit([request])
+    text = (await adrain(call, caller.deadline)).text
+    return Inferred(text, Counts(call.usage.prompt_tokens, call.usage.generated_tokens))
 
 
-def embed(caller: Caller) -> Json:
-    asked = caller.parse(_Embed)
+async def embed(caller: Caller) -> Embedded:
+    asked = caller.parse(Embed)
     model = caller.granted(asked.model)
     request = EmbedRequest(model=model, tenant=caller.tenant.name, texts=asked.input)
-    result = caller.backend.embed(request, caller.deadline)
-    # Spin's guests count on length 1, and Spin passes on what it is sent.
-    lengths = np.linalg.norm(result.vectors, axis=-1, keepdims=True)
-    vectors = result.vectors / np.where(lengths, lengths, 1)
-    return {
-        "embeddings": vectors.tolist(),
-        "usage": {"promptTokenCount": result.usage.prompt_tokens},
-    }
+    result = await caller.ask(request)
+    return Embedded(result.unit_vectors().tolist(), PromptCount(result.usage.prompt_tokens))

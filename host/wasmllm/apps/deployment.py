@@ -11,13 +11,13 @@ from wasmllm.apps import outbound, variables
 from wasmllm.apps.mounts import Mounts
 from wasmllm.apps.sources import locate_source
 from wasmllm.apps.state import State
+from wasmllm.calls import Backend
 from wasmllm.capabilities import llm, spin_http, state
 from wasmllm.capabilities import variables as variables_capability
 from wasmllm.config.manifest import Manifest
 from wasmllm.config.manifest_tables import Component, StaticResponse
 from wasmllm.config.runtime import LOCAL_FILE, RuntimeConfig
 from wasmllm.errors import ConfigError, WasmllmError
-from wasmllm.inference import Backend
 from wasmllm.sandbox import Guest
 
 INTERFACES = (

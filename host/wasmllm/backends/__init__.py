@@ -5,25 +5,23 @@ from contextlib import ExitStack, closing
 
 from wasmllm.backends.gate import Gate
 from wasmllm.backends.local import LocalBackend
-from wasmllm.backends.router import Destination, Router
+from wasmllm.calls import Backend
 from wasmllm.config.compute import LocalCompute, RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.inference import Backend
 from wasmllm.ledger import Ledgers
 
 
 def open_backend(
     config: RuntimeConfig,
-    ledgers: Ledgers | None = None,
     trace_headers: Callable[[], Mapping[str, str]] = dict,
-) -> Backend:
+) -> Gate:
     """The back end that the config describes. Models load on first use, unless preloaded.
 
     `trace_headers` is called on the caller's thread, for each request to a remote server.
     """
 
     # Imported on demand, so that a host with local models starts without an HTTP client.
-    def remote(server: RemoteServer, names: list[str]) -> Destination:
+    def remote(server: RemoteServer, names: list[str]) -> Backend:
         from wasmllm.backends.remote import RemoteBackend
 
         return RemoteBackend(config, server, names, trace_headers)
@@ -35,7 +33,7 @@ def open_backend(
             for name, model in models.items()
             if model.remote is not None
         }
-        default: Destination
+        default: Backend
         if isinstance(compute, LocalCompute):
             default = LocalBackend(config, compute.memory_budget_mib)
         elif isinstance(compute, RemoteCompute):
@@ -45,4 +43,4 @@ def open_backend(
 
             default = RayBackend(config, compute)
         opened.pop_all()
-    return Gate(Router(default, by_name), ledgers or Ledgers(config))
+    return Gate(default, by_name, Ledgers(config))

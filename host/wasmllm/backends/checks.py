@@ -3,20 +3,30 @@
 import math
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Chat,
     Choices,
+    DetokenizeRequest,
+    EmbedRequest,
     EvaluateRequest,
     GenerateRequest,
     JsonSchema,
     Options,
     Prompt,
     Regex,
+    Request,
+    RerankRequest,
     Text,
+    TokenizeRequest,
     Tokens,
 )
+from wasmllm.ledger import RETRY_SECONDS
+
+BYTES_PER_TOKEN = 4
+"""The guess by which a text is reserved for, before a model has counted it."""
 
 MAX_PROMPT_BYTES = 4 << 20
 MAX_PROMPT_TOKENS = 4 << 20
@@ -37,8 +47,38 @@ MAX_CANDIDATES = 1024
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
-def check_generation(request: GenerateRequest) -> int:
-    """Returns the size of the prompt's text in bytes."""
+def check(request: Request[Any]) -> int:
+    """Returns a guess at the prompt tokens that it will be charged for."""
+    match request:
+        case GenerateRequest():
+            _check_generation(request)
+            return max(0, check_prompt(request.prompt) - request.paid_tokens)
+        case EmbedRequest():
+            return _check_texts(request.texts)
+        case RerankRequest():
+            return _check_texts(request.documents, request.query)
+        case EvaluateRequest():
+            _check_evaluation(request)
+            return request.unpaid_tokens
+        case TokenizeRequest():
+            check_prompt(request.prompt)
+        case DetokenizeRequest():
+            check_prompt(Tokens(request.tokens))
+        case _:
+            raise TypeError(f"{type(request).__name__} has no limits; give it some here")
+    return 0
+
+
+def overloaded(request: Request[Any], places: int) -> InferenceError:
+    message = f"`{request.model}` is at its `max_concurrent_requests` of {places}; try again"
+    return InferenceError(ErrorKind.OVERLOADED, message, RETRY_SECONDS)
+
+
+def shutting_down() -> InferenceError:
+    return InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
+
+
+def _check_generation(request: GenerateRequest) -> None:
     prompt, options = request.prompt, request.options
     _check_sampling(options)
     _check_phrases("stop strings", options.stop, MAX_STOPS)
@@ -53,30 +93,32 @@ def check_generation(request: GenerateRequest) -> int:
         raise _invalid("a stop string could cut a constrained answer short; give only one of them")
     if options.constraint and isinstance(prompt, Chat) and prompt.may_call_tools:
         raise _invalid("an answer cannot both follow a constraint and call tools; give only one")
-    return check_prompt(prompt)
 
 
 def check_prompt(prompt: Prompt) -> int:
-    """Returns the size of its text in bytes."""
+    """Returns a guess at its tokens."""
     match prompt:
-        case Text(text):
-            return _check_bytes("the prompt", [text], MAX_PROMPT_BYTES, ErrorKind.TOO_LONG)
         case Tokens(ids):
             _within("the number of tokens", len(ids), 0, MAX_PROMPT_TOKENS)
-            return 0
-    _within("the number of messages", len(prompt.messages), 1, MAX_MESSAGES)
-    _check_tools(prompt)
-    return _check_bytes("the chat", list(_chat_texts(prompt)), MAX_PROMPT_BYTES, ErrorKind.TOO_LONG)
+            return len(ids)
+        case Text(text):
+            what, texts = "the prompt", [text]
+        case Chat():
+            _within("the number of messages", len(prompt.messages), 1, MAX_MESSAGES)
+            _check_tools(prompt)
+            what, texts = "the chat", list(_chat_texts(prompt))
+    return _check_bytes(what, texts, MAX_PROMPT_BYTES, ErrorKind.TOO_LONG) // BYTES_PER_TOKEN
 
 
-def check_texts(texts: Collection[str], query: str = "") -> int:
-    """Returns their size in bytes, with the query once for each."""
+def _check_texts(texts: Collection[str], query: str = "") -> int:
+    """Returns a guess at their tokens, with the query once for each."""
     _within("the number of texts", len(texts), 0, MAX_TEXTS)
     paired = [part for text in texts for part in (query, text)]
-    return _check_bytes("the list of texts", paired, MAX_TEXTS_BYTES, ErrorKind.TOO_LONG)
+    size = _check_bytes("the list of texts", paired, MAX_TEXTS_BYTES, ErrorKind.TOO_LONG)
+    return size // BYTES_PER_TOKEN
 
 
-def check_evaluation(request: EvaluateRequest) -> None:
+def _check_evaluation(request: EvaluateRequest) -> None:
     queries = request.queries
     _within("the number of contexts in one call", len(queries), 1, MAX_QUERIES)
     _within("the number of tokens", sum(len(q.tokens) for q in queries), 0, MAX_PROMPT_TOKENS)

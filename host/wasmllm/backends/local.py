@@ -3,12 +3,11 @@
 import logging
 from dataclasses import replace
 
-from wasmllm.backends.calls import Call
 from wasmllm.backends.model_cache import ModelCache
+from wasmllm.calls import Call
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.events import Request
 from wasmllm.errors import InferenceError
-from wasmllm.inference import Chat, GenerateRequest, Message, ModelStatus, Text
+from wasmllm.inference import Chat, GenerateRequest, Message, ModelStatus, Request, Result, Text
 from wasmllm.machine import usable_memory
 from wasmllm.store.catalog import Catalog
 
@@ -31,7 +30,7 @@ class LocalBackend:
             except InferenceError as error:
                 log.warning("cannot preload `%s`: %s", name, error)
 
-    def submit(self, request: Request) -> Call:
+    def submit(self, request: Request[Result]) -> Call[Result]:
         match request:
             case GenerateRequest(prompt=Text(text)):
                 if self._config.model(request.model).prompt_format == "chat":

@@ -3,18 +3,19 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 
 from msgspec import structs
 
-from wasmllm.backends.calls import Call
+from wasmllm.backends.checks import shutting_down
 from wasmllm.backends.worker import Worker
+from wasmllm.calls import Call
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.events import Request
 from wasmllm.engine.messages import Load
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import ModelStatus
+from wasmllm.inference import ModelStatus, Request, Result
 from wasmllm.store.catalog import Catalog, ModelSource
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 30.0
 WORKER_OVERHEAD_BYTES = 64 << 20
-_TIDY_SECONDS = 0.5
 _RETRY_SECONDS = 2.0
 
 
@@ -69,7 +69,7 @@ class _Entry:
             preemptions=past.preemptions + worker.stats.preemptions,
         )
 
-    def start(self, name: str) -> Worker:
+    def start(self, name: str, on_heartbeat: Callable[[], None]) -> Worker:
         """A failed load is tried again at once; a worker that keeps dying waits ever longer."""
         delay = 0.0
         if (last := self.worker) is not None:
@@ -80,7 +80,7 @@ class _Entry:
             doublings = min(self.crashes_in_a_row - 2, 16)
             delay = min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
             log.warning("`%s` keeps failing; restarting it in %g s", name, delay)
-        self.worker = Worker(name, self.load, delay)
+        self.worker = Worker(name, self.load, delay, on_heartbeat)
         return self.worker
 
 
@@ -92,11 +92,9 @@ class ModelCache:
         self._lock = threading.Lock()
         self._entries: dict[tuple[ModelSource, ModelSettings], _Entry] = {}
         self._by_name: dict[str, _Entry] = {}
-        self._closed = threading.Event()
-        self._janitor = threading.Thread(target=self._tidy, daemon=True)
-        self._janitor.start()
+        self._closed = False
 
-    def submit(self, request: Request) -> Call:
+    def submit(self, request: Request[Result]) -> Call[Result]:
         """The call is counted before the lock is let go, so its model cannot be taken for idle."""
         with self._lock:
             if (entry := self._by_name.get(request.model)) and (worker := entry.live):
@@ -117,17 +115,16 @@ class ModelCache:
 
     def close(self) -> None:
         with self._lock:
-            self._closed.set()
+            self._closed = True
             workers = [entry.worker for entry in self._entries.values() if entry.worker]
         for worker in workers:
             worker.stop()
         for worker in workers:
             worker.join()
-        self._janitor.join()
 
     def _worker(self, name: str, source: ModelSource, weight_bytes: int) -> Worker:
-        if self._closed.is_set():
-            raise InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
+        if self._closed:
+            raise shutting_down()
         settings = _worker_settings(self._config.model(name))
         if (entry := self._entries.get((source, settings))) is None:
             weights = {name: table.weight for name, table in self._config.tables.tenants.items()}
@@ -145,7 +142,7 @@ class ModelCache:
                 "`memory_budget_mib`",
                 _RETRY_SECONDS,
             )
-        return entry.start(name)
+        return entry.start(name, self._tidy)
 
     def _make_room(self, needed: int) -> bool:
         """Unload idle models, least recently used first. A model on its own always fits."""
@@ -162,14 +159,14 @@ class ModelCache:
         return True
 
     def _tidy(self) -> None:
-        while not self._closed.wait(_TIDY_SECONDS):
-            with self._lock:
-                self._make_room(0)
-                now = time.monotonic()
-                for entry in self._entries.values():
-                    worker, limit = entry.live, entry.load.settings.idle_unload_seconds
-                    if limit and worker and worker.idle and now - worker.last_active > limit:
-                        worker.unload(f"after {limit:g} s without a request")
+        """At each heartbeat: only a live worker can have grown, or been idle for too long."""
+        with self._lock:
+            self._make_room(0)
+            now = time.monotonic()
+            for entry in self._entries.values():
+                worker, limit = entry.live, entry.load.settings.idle_unload_seconds
+                if limit and worker and worker.idle and now - worker.last_active > limit:
+                    worker.unload(f"after {limit:g} s without a request")
 
 
 def _worker_settings(settings: ModelSettings) -> ModelSettings:

@@ -1,100 +1,94 @@
 """Calls that another machine answers: each is a task on an event loop in the background."""
 
-import asyncio
+import concurrent.futures
 import logging
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any
 
-from wasmllm.backends.calls import Call
-from wasmllm.engine.events import Ending, Progress, Request
-from wasmllm.errors import ErrorKind, InferenceError, unexpected
+import anyio
+from anyio.from_thread import start_blocking_portal
+
+from wasmllm.backends.checks import overloaded, shutting_down
+from wasmllm.calls import Call
+from wasmllm.config.runtime import RuntimeConfig
+from wasmllm.errors import unexpected
+from wasmllm.inference import Ending, Progress, Request, Result
+from wasmllm.ledger import Places
+from wasmllm.waking import Signal
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1.0
-
 Report = Callable[[Progress], None]
-Work = Callable[[Report], Awaitable[Ending]]
+Errand = Callable[[Report], Awaitable[Ending]]
 
 
 class Relay:
     """Closing a call cancels its task, wherever that waits, which no blocking client could do."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: dict[Call, Request] = {}
-        self._held: Counter[tuple[str, str]] = Counter()
-        self._closed = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="wasmllm-relay", daemon=True
+    def __init__(self, config: RuntimeConfig) -> None:
+        self._config = config
+        # Each tenant has a model's places to itself; the other side shares out the work.
+        self._places: Places[tuple[str, str]] = Places(
+            lambda held, holder: held[holder] < config.model(holder[0]).request_places
         )
-        self._thread.start()
+        self._lock = threading.Lock()
+        self._running: dict[Call[Any], tuple[Request[Any], Signal]] = {}
+        self._tasks: set[concurrent.futures.Future[None]] = set()
+        self._closed = False
+        self._loop = ExitStack()
+        self._portal = self._loop.enter_context(start_blocking_portal(name="wasmllm-relay"))
 
-    def start(self, request: Request, places: int, work: Work) -> Call:
-        """Each tenant has `places` of its own for a model; the other side shares out the work."""
-        task: Future[None]
-
-        def cancel() -> None:
-            self._forget(call)
-            task.cancel()
-
-        call = Call(request.tenant, cancel, acknowledge=lambda _: None)
+    def start(self, request: Request[Result], errand: Errand) -> Call[Result]:
+        call: Call[Result] = Call()
+        call.listen(lambda _: self._forget(call))
         with self._lock:
             if self._closed:
-                raise _shutting_down()
-            if self._held[request.model, request.tenant] >= places:
-                raise InferenceError(
-                    ErrorKind.OVERLOADED,
-                    f"`{request.model}` is at its `max_concurrent_requests` of {places}; try again",
-                    _RETRY_SECONDS,
-                )
-            self._running[call] = request
-            self._held[request.model, request.tenant] += 1
-            task = asyncio.run_coroutine_threadsafe(self._run(call, work), self._loop)
+                raise shutting_down()
+            if not self._places.take((request.model, request.tenant)):
+                raise overloaded(request, self._config.model(request.model).request_places)
+            self._running[call] = request, (forgotten := Signal())
+            self._tasks.add(
+                task := self._portal.start_task_soon(self._run, call, errand, forgotten)
+            )
+        task.add_done_callback(self._tasks.discard)
         return call
 
     def running(self, model: str) -> int:
-        with self._lock:
-            return sum(count for (name, _), count in self._held.items() if name == model)
+        return sum(request.model == model for request, _ in self._running.copy().values())
 
     def close(self, last: Callable[[], Awaitable[object]] | None = None) -> None:
         """Fail the calls in flight, then run `last` on the loop, and end it."""
         with self._lock:
             if self._closed:
                 return
-            self._closed, calls = True, list(self._running)
-        for call in calls:
-            call.deliver(_shutting_down())
-        asyncio.run_coroutine_threadsafe(self._wind_down(last), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+            self._closed = True
+        for call in self._running.copy():
+            call.deliver(shutting_down())
+            self._forget(call)
+        with self._loop:
+            concurrent.futures.wait(self._tasks.copy())
+            if last is not None:
+                self._portal.call(last)
 
-    async def _run(self, call: Call, work: Work) -> None:
-        try:
-            ending = await work(call.deliver)
-        except Exception as error:
-            ending = unexpected(error, log)
-        self._forget(call)
-        call.deliver(ending)
+    async def _run(self, call: Call[Any], errand: Errand, forgotten: Signal) -> None:
+        async def run_errand() -> None:
+            try:
+                ending = await errand(call.deliver)
+            except Exception as error:
+                ending = unexpected(error, log)
+            self._forget(call)
+            call.deliver(ending)
 
-    def _forget(self, call: Call) -> None:
-        with self._lock:
-            if request := self._running.pop(call, None):
-                self._held -= Counter([(request.model, request.tenant)])
+        async with anyio.create_task_group() as group:
+            group.start_soon(run_errand)
+            await forgotten.until(lambda: call not in self._running)
+            group.cancel_scope.cancel()
 
-    async def _wind_down(self, last: Callable[[], Awaitable[object]] | None) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        if last is not None:
-            await last()
-        await self._loop.shutdown_asyncgens()
-
-
-def _shutting_down() -> InferenceError:
-    return InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
+    def _forget(self, call: Call[Any]) -> None:
+        """Takes no lock of ours, which `start` holds while it waits for the loop."""
+        if known := self._running.pop(call, None):
+            request, forgotten = known
+            self._places.give_back((request.model, request.tenant))
+            forgotten.notify()

@@ -12,16 +12,20 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 
-from wasmllm.backends.calls import Call
+from wasmllm.backends.checks import overloaded
+from wasmllm.calls import Call
 from wasmllm.engine import messages
-from wasmllm.engine.events import EngineStats, Progress, Request
+from wasmllm.engine.events import EngineStats
 from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.inference import Progress, Request, Result
+from wasmllm.ledger import Places
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +33,6 @@ SILENCE_SECONDS = 10.0
 """A loaded worker that misses its heartbeats for this long has hung."""
 LOADING_SILENCE_SECONDS = 600.0
 """Libraries hold the GIL for long stretches while they load."""
-_RETRY_SECONDS = 1.0
 _STDERR = 2
 
 State = Literal["loading", "ready", "stopped", "load-failed", "crashed"]
@@ -38,12 +41,16 @@ State = Literal["loading", "ready", "stopped", "load-failed", "crashed"]
 class Worker:
     """No method waits for the process, so one model can never stall the callers of another."""
 
-    def __init__(self, name: str, load: messages.Load, delay: float = 0.0) -> None:
+    def __init__(
+        self, name: str, load: messages.Load, delay: float, on_heartbeat: Callable[[], None]
+    ) -> None:
         self._name = name
         self._load = load
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._calls: dict[int, Call] = {}
+        self._on_heartbeat = on_heartbeat
+        self._calls: dict[int, tuple[str, Call[Any]]] = {}
+        self._places = Places(self._admits)
         self._outbox: SimpleQueue[messages.Load | messages.Command | None] = SimpleQueue()
         self._outbox.put(load)
         self._process: subprocess.Popen[bytes] | None = None
@@ -72,18 +79,16 @@ class Worker:
                 return psutil.Process(self._process.pid).memory_info().rss
         return 0
 
-    def submit(self, request: Request) -> Call:
+    def submit(self, request: Request[Result]) -> Call[Result]:
         number = next(self._numbers)
-        call = Call(
-            request.tenant,
-            cancel=lambda: self._cancel(number),
-            acknowledge=lambda tokens: self._outbox.put(messages.Acknowledge(number, tokens)),
-        )
+        call: Call[Result] = Call(lambda read: self._outbox.put(messages.Acknowledge(number, read)))
+        call.listen(lambda _: self._cancel(number))
         with self._lock:
             if not self.alive:
                 raise InferenceError(ErrorKind.RUNTIME, self._failure)
-            self._require_place(request)
-            self._calls[number] = call
+            if not self._places.take(request.tenant):
+                raise overloaded(request, self._load.settings.request_places)
+            self._calls[number] = request.tenant, call
             self._outbox.put(messages.Submit(number, request))
         return call
 
@@ -97,28 +102,23 @@ class Worker:
     def join(self) -> None:
         self._thread.join()
 
-    def _require_place(self, request: Request) -> None:
+    def _admits(self, held: Counter[str], tenant: str) -> bool:
         """When the places are gone, a tenant below an equal share may still take one."""
-        places = self._load.settings.request_places
-        if len(self._calls) < places:
-            return
-        held = Counter(call.tenant for call in self._calls.values())
-        share = places // len({*held, request.tenant})
-        if held[request.tenant] >= share or len(self._calls) >= 2 * places:
-            raise InferenceError(
-                ErrorKind.OVERLOADED,
-                f"`{request.model}` is at its `max_concurrent_requests` of {places}; try again",
-                _RETRY_SECONDS,
-            )
+        places, taken = self._load.settings.request_places, len(self._calls)
+        return taken < places or (
+            taken < 2 * places and held[tenant] < places // len({*held, tenant})
+        )
 
     def _cancel(self, number: int) -> None:
         if self._forget(number):
             self._outbox.put(messages.Cancel(number))
 
-    def _forget(self, number: int) -> Call | None:
+    def _forget(self, number: int) -> bool:
         with self._lock:
             self.last_active = time.monotonic()
-            return self._calls.pop(number, None)
+            if known := self._calls.pop(number, None):
+                self._places.give_back(known[0])
+            return known is not None
 
     def _end(self, state: State, failure: str) -> None:
         with self._lock:
@@ -134,7 +134,7 @@ class Worker:
             # A caller reports it; only a failure that nobody was waiting on would go unseen.
             quiet = calls and state == "load-failed"
             log.log(logging.DEBUG if quiet else logging.WARNING, "%s", failure)
-        for call in calls.values():
+        for _, call in calls.values():
             call.deliver(InferenceError(ErrorKind.RUNTIME, failure))
 
     def _supervise(self, delay: float) -> None:
@@ -198,6 +198,8 @@ class Worker:
                     self._deliver(report)
                 case messages.Heartbeat(seconds) if seconds > step_timeout:
                     return f"hung in one step for over {step_timeout:g} s (`step_timeout_seconds`)"
+                case messages.Heartbeat():
+                    self._on_heartbeat()
                 case messages.Log(level, message):
                     log.log(level, "%s: %s", self._name, message)
                 case messages.Ready(description):
@@ -215,13 +217,12 @@ class Worker:
     def _deliver(self, report: messages.Report) -> None:
         self.stats = report.stats
         for number, news in report.events:
-            if isinstance(news, Progress):
-                call = self._calls.get(number)
-            else:
-                call = self._forget(number)
+            known = self._calls.get(number)
+            if not isinstance(news, Progress):
+                self._forget(number)
                 self.has_answered |= not isinstance(news, InferenceError)
-            if call is not None:
-                call.deliver(news)
+            if known is not None:
+                known[1].deliver(news)
 
 
 def _describe_exit(process: subprocess.Popen[bytes]) -> str:

@@ -2,7 +2,6 @@
 
 import ipaddress
 import logging
-from contextlib import closing
 
 import click
 
@@ -34,8 +33,8 @@ def serve(listen: str, allow_anonymous: bool, admin_listen: str | None, flags: C
     with (
         listening.listen(listen) as listener,
         telemetry.open_service(config, admin_listen) as service,
-        closing(api.ModelServer(service, keys, config.tables.limits)) as server,
     ):
+        server = api.ModelServer(service, keys, config.tables.limits)
         log.info("Models: %s", ", ".join(service.backend.models()) or "none listed")
         log.info("Serving %s", listening.url_of(listener))
         listening.serve({listener: server, **service.admin_site}, config.tables.limits)

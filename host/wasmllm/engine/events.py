@@ -1,40 +1,14 @@
 """What an engine takes and tells, whichever kind of model it runs."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from wasmllm.errors import InferenceError
-from wasmllm.inference import (
-    Chunk,
-    DetokenizeRequest,
-    Embeddings,
-    EmbedRequest,
-    EvaluateRequest,
-    Evaluation,
-    GenerateRequest,
-    Outcome,
-    Relevance,
-    RerankRequest,
-    TokenizeRequest,
-    Usage,
-)
+from wasmllm.inference import READ_AHEAD_TOKENS as READ_AHEAD_TOKENS
+from wasmllm.inference import Ending as Ending
+from wasmllm.inference import Progress as Progress
+from wasmllm.inference import Request
 
-READ_AHEAD_TOKENS = 256
-"""How far a generation runs ahead of its reader before it is paused."""
-
-Work = GenerateRequest | EvaluateRequest | EmbedRequest | RerankRequest
-Request = Work | TokenizeRequest | DetokenizeRequest
-
-
-@dataclass(frozen=True)
-class Progress:
-    chunk: Chunk | None
-    usage: Usage
-
-
-Ending = Outcome | Evaluation | Embeddings | Relevance | tuple[int, ...] | str | InferenceError
-"""A request that is not cancelled gets exactly one of these, last."""
-
+Work = Request[Any]
 Event = tuple[int, Progress | Ending]
 """A request's number, and its news."""
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from wasmllm.config.models import ModelSettings
-from wasmllm.engine.events import EngineStats, Event, Request
+from wasmllm.engine.events import EngineStats, Event
+from wasmllm.inference import Request
 from wasmllm.store.catalog import ModelSource
 
 HEARTBEAT_SECONDS = 0.5
@@ -23,7 +25,7 @@ class Load:
 @dataclass(frozen=True)
 class Submit:
     number: int
-    request: Request
+    request: Request[Any]
 
 
 @dataclass(frozen=True)

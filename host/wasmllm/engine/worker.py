@@ -15,13 +15,20 @@ from typing import Any, NoReturn
 
 from wasmllm.engine import messages
 from wasmllm.engine.encoding import EncoderEngine
-from wasmllm.engine.events import Ending, Engine, Event, Request
+from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.intake import check_ids
 from wasmllm.engine.lanes import Lanes
 from wasmllm.engine.limits import resolve_limits
 from wasmllm.errors import ErrorKind, InferenceError, WasmllmError, unexpected
-from wasmllm.inference import Chat, DetokenizeRequest, EvaluateRequest, TokenizeRequest
+from wasmllm.inference import (
+    Chat,
+    DetokenizeRequest,
+    Ending,
+    EvaluateRequest,
+    Request,
+    TokenizeRequest,
+)
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
@@ -135,7 +142,7 @@ class _Worker:
                 return [(number, ending)]
         return []
 
-    def _prepare(self, number: int, request: Request) -> None:
+    def _prepare(self, number: int, request: Request[Any]) -> None:
         if number not in self._preparing:
             return
         try:
@@ -157,7 +164,7 @@ class _Worker:
             time.sleep(messages.HEARTBEAT_SECONDS)
 
 
-def _is_quick(request: Request) -> bool:
+def _is_quick(request: Request[Any]) -> bool:
     """A guest's decoding loop waits on each of these, and they cost less than waking a thread."""
     if not isinstance(request, EvaluateRequest):
         return False

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from wasmllm.inference import Backend
+from wasmllm.calls import Backend
 from wasmllm.telemetry.metrics import Metrics
 
 PROBES = ("/health", "/ready")

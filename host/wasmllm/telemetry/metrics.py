@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from wasmllm.inference import FinishReason, ModelStatus
 from wasmllm.listening import Visit
-from wasmllm.telemetry.observed import Record
+from wasmllm.telemetry.observed import CallRecord
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 _MODEL_GAUGES = {
@@ -72,7 +72,7 @@ class Metrics:
         self._visit_duration = seconds("http_request_duration_seconds", "HTTP requests.", *where)
 
     @contextmanager
-    def watch_call(self, record: Record) -> Iterator[None]:
+    def watch_call(self, record: CallRecord) -> Iterator[None]:
         who = (record.model, record.request.tenant)
         try:
             with self._in_flight.labels(*who).track_inprogress():

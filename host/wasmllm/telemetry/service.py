@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 
 from wasmllm import listening
 from wasmllm.backends import open_backend
+from wasmllm.calls import Backend
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.inference import Backend
 from wasmllm.ledger import Ledgers
 from wasmllm.telemetry.admin import Admin
 from wasmllm.telemetry.metrics import Metrics
-from wasmllm.telemetry.observed import Observed, Watcher
+from wasmllm.telemetry.observed import CallWatcher, Recorder
 
 if TYPE_CHECKING:
     from wasmllm.telemetry.tracing import Tracing
@@ -58,14 +58,14 @@ def open_service(
             from wasmllm.telemetry.tracing import Tracing
 
             tracing = stack.enter_context(closing(Tracing()))
-        ledgers = Ledgers(config)
-        backend = open_backend(config, ledgers, tracing.headers if tracing else dict)
+        backend = open_backend(config, tracing.headers if tracing else dict)
         stack.callback(backend.close)
         metrics = Metrics(backend.status)
-        watchers: list[Watcher] = [metrics.watch_call, *([tracing.watch_call] if tracing else [])]
+        recorders: list[Recorder] = [metrics.watch_call]
+        recorders += [tracing.watch_call] if tracing else []
+        backend.watcher = CallWatcher(recorders, None if granted_names else backend.models)
         preloaded = [name for name, model in config.tables.models.items() if model.preload]
         admin = Admin(backend, metrics, preloaded)
         for listener in listeners:
             log.info("Metrics, health and status at %s", listening.url_of(listener))
-        observed = Observed(backend, watchers, granted_names)
-        yield Service(observed, ledgers, admin, dict.fromkeys(listeners, admin), tracing)
+        yield Service(backend, backend.ledgers, admin, dict.fromkeys(listeners, admin), tracing)

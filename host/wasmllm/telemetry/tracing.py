@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from wasmllm.inference import GenerateRequest
 from wasmllm.listening import Visit
-from wasmllm.telemetry.observed import Record
+from wasmllm.telemetry.observed import CallRecord
 
 _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")
 _LARGEST = (1 << 63) - 1
@@ -73,7 +73,7 @@ class Tracing:
             yield
 
     @contextmanager
-    def watch_call(self, record: Record) -> Iterator[None]:
+    def watch_call(self, record: CallRecord) -> Iterator[None]:
         """The span is never made current: a guest may have several calls open, in any order."""
         span = self._tracer.start_span(
             f"{record.operation} {record.model}",
@@ -104,7 +104,7 @@ def _current(span: Span) -> Iterator[None]:
             raise
 
 
-def _describe(span: Span, record: Record) -> None:
+def _describe(span: Span, record: CallRecord) -> None:
     span.set_attribute("gen_ai.usage.input_tokens", record.usage.prompt_tokens)
     if record.error:
         _fail(span, record.error.value)

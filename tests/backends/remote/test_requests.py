@@ -16,13 +16,13 @@ from tests.support.engines import backend_from, request
 from tests.support.mock_server import mock_server, reply, stream
 from tests.support.tiny_models import tiny_model
 from wasmllm.backends.remote.replies import Reply
+from wasmllm.calls import Deadline, drain
 from wasmllm.capabilities.llm.spin import DEFAULTS as SPIN_DEFAULTS
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
 from wasmllm.inference import (
     Chat,
     Choices,
-    Deadline,
     EmbedRequest,
     FinishReason,
     Image,
@@ -33,7 +33,6 @@ from wasmllm.inference import (
     Tool,
     ToolCall,
     Usage,
-    drain,
 )
 
 OPEN_AI = 'api_type = "open_ai"\n'
@@ -62,7 +61,7 @@ def connect(tmp_path):
 
 
 def complete(backend, asked):
-    return drain(backend.generate(asked), Deadline(120))
+    return drain(backend.submit(asked), Deadline(120))
 
 
 def failure(*arguments):
@@ -178,7 +177,7 @@ def test_what_a_server_leaves_out_is_an_error(connect):
     backend, _ = connect(OPEN_AI, ANSWER, reply(one))
     assert "no log-probabilities" in failure(backend, request(logprobs=1)).message
     with pytest.raises(InferenceError, match="2 vectors"):
-        backend.embed(EmbedRequest(model="m", tenant="t", texts=("a", "b")), Deadline(120))
+        backend.submit(EmbedRequest(model="m", tenant="t", texts=("a", "b"))).result(Deadline(120))
     context = replace(request(Tokens((1,))), affinity="a context")
     assert failure(backend, context).kind is ErrorKind.UNSUPPORTED
 
@@ -201,7 +200,7 @@ def test_a_retry_waits_as_long_as_it_was_told_to(connect, as_date):
 @pytest.mark.parametrize("closed", ["generation", "backend"])
 def test_text_comes_before_the_end_and_closing_hangs_up(connect, closed):
     backend, mock = connect(OPEN_AI, stream(delta(content="Hi"), then="stall"))
-    generation = backend.generate(request())
+    generation = backend.submit(request())
     assert generation.read(Deadline(120)).text == "Hi"
     (generation if closed == "generation" else backend).close()
     assert mock.hung_up.wait(60)
@@ -214,11 +213,11 @@ def test_text_comes_before_the_end_and_closing_hangs_up(connect, closed):
 def test_a_tenant_has_only_so_many_calls_open(connect):
     keys = f"{OPEN_AI}[models.model]\nmax_concurrent_requests = 1"
     backend, _ = connect(keys, stream(then="stall"))
-    first = backend.generate(request())
+    first = backend.submit(request())
     assert failure(backend, request()).kind is ErrorKind.OVERLOADED
-    backend.generate(request(tenant="another")).close()
+    backend.submit(request(tenant="another")).close()
     first.close()
-    backend.generate(request()).close()
+    backend.submit(request()).close()
 
 
 def test_one_model_may_be_remote_beside_a_local_one(connect):

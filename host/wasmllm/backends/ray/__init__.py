@@ -1,6 +1,5 @@
 """The local engine behind Ray Serve's replicas. Ray places, scales and restarts them."""
 
-import asyncio
 import functools
 import importlib.util
 import logging
@@ -15,22 +14,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import structs
 
-from wasmllm.backends.calls import Call
+from wasmllm.backends.checks import shutting_down
 from wasmllm.backends.local import preloaded
 from wasmllm.backends.ray.private_cluster import private_cluster
 from wasmllm.backends.ray.routing import Sessions
 from wasmllm.backends.relay import Relay, Report
+from wasmllm.calls import Call
 from wasmllm.config.compute import RayCompute, Replicas
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig, Tables
 from wasmllm.config.tenants import TenantSettings
-from wasmllm.engine.events import Ending, Request
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
-from wasmllm.inference import ModelStatus, Text, TokenizeRequest
+from wasmllm.inference import Ending, ModelStatus, Request, Result, Text, TokenizeRequest
 from wasmllm.store.catalog import Catalog
+from wasmllm.waking import Signal
 
 if TYPE_CHECKING:
-    from wasmllm.backends.ray.deployment import Deployment
+    from wasmllm.backends.ray.deployment import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +51,13 @@ class RayBackend:
         self._catalog = Catalog(config)
         self._lock = threading.Lock()
         self._deploying = threading.Lock()
-        self._deployments: dict[str, Future[Deployment]] = {}
+        self._deployments: dict[str, Future[ServedModel]] = {}
         self._opened = ExitStack()
         self._has_joined = False
         self._is_closed = False
+        self._deployed = Signal()
         self._sessions = Sessions()
-        self._relay = Relay()
+        self._relay = Relay(config)
         for name in preloaded(config):
             try:
                 self._catalog.locate(name)
@@ -64,9 +65,8 @@ class RayBackend:
             except InferenceError as error:
                 log.warning("cannot preload `%s`: %s", name, error)
 
-    def submit(self, request: Request) -> Call:
-        work = functools.partial(self._run, request)
-        return self._relay.start(request, self._config.model(request.model).request_places, work)
+    def submit(self, request: Request[Result]) -> Call[Result]:
+        return self._relay.start(request, functools.partial(self._run, request))
 
     def models(self) -> list[str]:
         return self._catalog.names()
@@ -88,34 +88,36 @@ class RayBackend:
             finally:
                 self._deploying.release()
 
-    async def _run(self, request: Request, report: Report) -> Ending:
-        deployment = await asyncio.wrap_future(self._deployment(request.model))
+    async def _run(self, request: Request[Any], report: Report) -> Ending:
+        pending = self._deployment(request.model)
+        await self._deployed.until(pending.done)
         with self._sessions.of(request, self._replicas(request.model)) as session:
-            return await deployment.run(request, session, report)
+            return await pending.result().run(request, session, report)
 
-    def _status(self, name: str, pending: "Future[Deployment]") -> ModelStatus:
+    def _status(self, name: str, pending: "Future[ServedModel]") -> ModelStatus:
         if not pending.done() or pending.exception():
             return ModelStatus((name,), "failed" if pending.done() else "loading", "Ray Serve")
         return pending.result().status(self._relay.running(name))
 
-    def _deployment(self, name: str) -> "Future[Deployment]":
+    def _deployment(self, name: str) -> "Future[ServedModel]":
         """One that failed is tried again by the next call."""
         with self._lock:
             known = self._deployments.get(name)
             if known is None or (known.done() and known.exception()):
                 deploy = functools.partial(self._deploy, name, self._replica_config(name))
                 known = self._deployments[name] = _in_background(deploy)
+                known.add_done_callback(lambda _: self._deployed.notify())
             return known
 
-    def _deploy(self, name: str, config: RuntimeConfig) -> "Deployment":
+    def _deploy(self, name: str, config: RuntimeConfig) -> "ServedModel":
         with self._deploying:
             if self._is_closed:
-                raise InferenceError(ErrorKind.RUNTIME, "the host is shutting down; try another")
+                raise shutting_down()
             try:
                 self._join()
-                from wasmllm.backends.ray.deployment import Deployment
+                from wasmllm.backends.ray.deployment import ServedModel
 
-                deployment = Deployment(name, config, self._replicas(name))
+                deployment = ServedModel(name, config, self._replicas(name))
                 return self._opened.enter_context(closing(deployment))
             except Exception as error:
                 log.warning("cannot deploy `%s` on Ray: %s", name, error)
@@ -156,9 +158,8 @@ class RayBackend:
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Off the main thread, Ray leaves our signal handlers alone. No waiter can cancel it."""
+    """Off the main thread, Ray leaves our signal handlers alone."""
     future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

@@ -6,6 +6,7 @@ import importlib.metadata
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -20,16 +21,15 @@ from wasmllm.backends.ray.replica import Farewell, Replica
 from wasmllm.backends.relay import Report
 from wasmllm.config.compute import Replicas
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.events import Ending, Request
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import ModelStatus
+from wasmllm.inference import Ending, ModelStatus, Request
+from wasmllm.ledger import RETRY_SECONDS
 
 log = logging.getLogger(__name__)
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _NAMESPACE = "wasmllm"
 _HEALTH_CHECK_SECONDS = 2.0
-_RETRY_SECONDS = 1.0
 _COUNTERS = ("cached_tokens", "preemptions", "loads", "failures")
 
 
@@ -48,7 +48,7 @@ def connection(address: str | None) -> Iterator[None]:
         yield
 
 
-class Deployment:
+class ServedModel:
     """Hosts with the same settings share the replicas; other settings roll them over."""
 
     def __init__(self, name: str, config: RuntimeConfig, replicas: Replicas) -> None:
@@ -85,7 +85,7 @@ class Deployment:
             internal_kv._internal_kv_put(application, digest, namespace=_NAMESPACE)
         self._handle = serve.get_app_handle(application).options(method_name="run", stream=True)
 
-    async def run(self, request: Request, session: str, report: Report) -> Ending:
+    async def run(self, request: Request[Any], session: str, report: Report) -> Ending:
         response = self._handle.options(session_id=session).remote(request)
         farewell = None
         try:
@@ -98,7 +98,7 @@ class Deployment:
             raise InferenceError(
                 ErrorKind.OVERLOADED,
                 f"every replica of `{self._name}` is full or still starting; try again",
-                _RETRY_SECONDS,
+                RETRY_SECONDS,
             ) from None
         except (RayActorError, ReplicaUnavailableError):
             log.warning("a replica of `%s` was lost", self._name)

@@ -4,10 +4,10 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from wasmllm.config.compute import Replicas
-from wasmllm.engine.events import Request
-from wasmllm.inference import Chat, GenerateRequest, Prompt, Text
+from wasmllm.inference import Chat, GenerateRequest, Prompt, Request, Text
 
 PREFIX_CHARACTERS = 256
 PREFIX_TOKENS = 64
@@ -20,7 +20,7 @@ class Sessions:
         self._running: Counter[str] = Counter()
 
     @contextmanager
-    def of(self, request: Request, replicas: Replicas) -> Iterator[str]:
+    def of(self, request: Request[Any], replicas: Replicas) -> Iterator[str]:
         """The key to route by, or "" for any replica.
 
         A prefix that is too popular for one replica spills to further keys, and so to others.

@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Callable, Mapping
 
-from wasmllm.backends.calls import Call
 from wasmllm.backends.relay import Relay, Report
 from wasmllm.backends.remote.client import Client
 from wasmllm.backends.remote.openai import OpenAiProtocol
 from wasmllm.backends.remote.replies import matrix
 from wasmllm.backends.remote.spin import SpinProtocol
+from wasmllm.calls import Call
 from wasmllm.config.compute import RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.events import Request
-from wasmllm.inference import Embeddings, EmbedRequest, ModelStatus, Usage
+from wasmllm.inference import Embeddings, EmbedRequest, ModelStatus, Request, Result, Usage
 
 
 class RemoteBackend:
@@ -31,16 +30,13 @@ class RemoteBackend:
         self._client = Client(server)
         self._protocol = (OpenAiProtocol if server.api_type == "open_ai" else SpinProtocol)(server)
         self._description = f"{self._protocol.title} at {server.address}"
-        self._relay = Relay()
+        self._relay = Relay(config)
 
-    def submit(self, request: Request) -> Call:
-        settings = self._config.model(request.model)
-        post = self._protocol.prepare(request, settings)
+    def submit(self, request: Request[Result]) -> Call[Result]:
+        post = self._protocol.prepare(request, self._config.model(request.model))
         send = functools.partial(self._client.send, post, request.model, self._trace_headers())
         is_empty = isinstance(request, EmbedRequest) and not request.texts
-        return self._relay.start(
-            request, settings.request_places, _no_vectors if is_empty else send
-        )
+        return self._relay.start(request, _no_vectors if is_empty else send)
 
     def models(self) -> list[str]:
         return self._names

@@ -1,6 +1,5 @@
 """Posting to a server: its token, time-outs and retries, and errors that are safe to show."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -10,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import anyio
 import httpx
 import msgspec
 
@@ -17,8 +17,8 @@ from wasmllm.backends.relay import Report
 from wasmllm.backends.remote.replies import Fault, Reply, refusal
 from wasmllm.config import secrets
 from wasmllm.config.compute import RemoteServer
-from wasmllm.engine.events import Ending, Progress
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
+from wasmllm.inference import Ending, Progress
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _IDLE_CONNECTIONS = 64
 @dataclass(frozen=True)
 class Post:
     path: str
-    body: Mapping[str, object]
+    body: object
     read: Callable[[Reply, Report], Awaitable[Ending]]
 
 
@@ -77,7 +77,7 @@ class Client:
                 if not may_retry or attempt == self._server.max_retries:
                     return self._error(fault, model)
                 log.debug("%s %s; trying again in %.1f s", self._server.address, fault.deed, wait)
-            await asyncio.sleep(wait)
+            await anyio.sleep(wait)
             attempt += 1
 
     async def close(self) -> None:

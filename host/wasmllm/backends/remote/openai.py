@@ -8,13 +8,11 @@ from typing import Any
 import msgspec
 
 from wasmllm.backends.checks import check_prompt
-from wasmllm.backends.gate import BYTES_PER_TOKEN
 from wasmllm.backends.remote.client import Post
 from wasmllm.backends.remote.openai_replies import read_embeddings, read_generation, read_ranking
 from wasmllm.backends.remote.options import OptionFilter
 from wasmllm.config.compute import RemoteServer, ServerKind
 from wasmllm.config.models import ModelSettings
-from wasmllm.engine.events import Request
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Chat,
@@ -26,10 +24,13 @@ from wasmllm.inference import (
     Message,
     Options,
     Regex,
+    Request,
     RerankRequest,
     Text,
     Tokens,
+    Tool,
 )
+from wasmllm.wire.openai import Called, Function, ImageUrl, Offer, Part, PastCall, Turn
 
 _STANDARD = (
     "top_p",
@@ -61,7 +62,7 @@ class OpenAiProtocol:
         self._kind = server.server
         self._filter = OptionFilter(server, self.title, (*_STANDARD, *_ADDITIONS[self._kind]))
 
-    def prepare(self, request: Request, settings: ModelSettings) -> Post:
+    def prepare(self, request: Request[Any], settings: ModelSettings) -> Post:
         body: Json = {"model": settings.remote_name or request.model}
         match request:
             case EmbedRequest(texts=texts):
@@ -103,8 +104,7 @@ class OpenAiProtocol:
             body |= {"prompt": text, "max_tokens": limit} | self._constraint(options, raw=True)
             if alternatives:
                 body["logprobs"] = alternatives
-        guess = len(prompt.ids) if isinstance(prompt, Tokens) else 0
-        guess += check_prompt(prompt) // BYTES_PER_TOKEN
+        guess = check_prompt(prompt)
         return Post(path, body, functools.partial(read_generation, guess, options.logprobs))
 
     def _sampling(self, options: Options, chosen: set[str]) -> Json:
@@ -151,54 +151,41 @@ class OpenAiProtocol:
 
 
 def _chat(chat: Chat) -> Json:
-    body: Json = {"messages": [_message(message) for message in chat.messages]}
+    body: Json = {"messages": [_turn(message) for message in chat.messages]}
     if chat.tools:
         body["tool_choice"] = chat.tool_choice
         body["tools"] = [
-            _function(
-                name=tool.name,
-                description=tool.description,
-                parameters=_schema(tool.parameters, f"`parameters` of the tool `{tool.name}`"),
-            )
+            Offer("function", Function(tool.name, tool.description, _parameters(tool)))
             for tool in chat.tools
         ]
     return body
 
 
-def _message(message: Message) -> Json:
-    body: Json = {"role": message.role, "content": _content(message.content)}
-    if message.tool_calls:
-        body["tool_calls"] = [
-            {"id": call.id, **_function(name=call.name, arguments=call.arguments)}
-            for call in message.tool_calls
-        ]
-    if message.tool_call_id is not None:
-        body["tool_call_id"] = message.tool_call_id
-    return body
+def _parameters(tool: Tool) -> Any:
+    return _schema(tool.parameters, f"`parameters` of the tool `{tool.name}`")
 
 
-def _content(parts: Iterable[str | Image]) -> str | list[Json]:
+def _turn(message: Message) -> Turn:
+    calls = [PastCall(call.id, Called(call.name, call.arguments)) for call in message.tool_calls]
+    return Turn(message.role, _content(message.content), calls or None, message.tool_call_id)
+
+
+def _content(parts: Iterable[str | Image]) -> str | list[Part]:
     if not any(isinstance(part, Image) for part in parts):
         return "".join(map(str, parts))
     return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": _data_url(part)}}
+        Part("text", part) if isinstance(part, str) else Part("image_url", image_url=_url(part))
         for part in parts
     ]
 
 
-def _data_url(image: Image) -> str:
+def _url(image: Image) -> ImageUrl:
     for start, kind in _IMAGE_TYPES.items():
         if image.data.startswith(start):
-            return f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
+            return ImageUrl(f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}")
     raise InferenceError(
         ErrorKind.INVALID_INPUT, "an image is not a PNG, JPEG, WebP or GIF file; convert it"
     )
-
-
-def _function(**function: object) -> Json:
-    return {"type": "function", "function": function}
 
 
 def _schema(source: str, what: str) -> object:

@@ -1,19 +1,16 @@
 """Replies in OpenAI's API. Fields that we have no use for are skipped."""
 
-import asyncio
 import contextlib
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
 
-from msgspec import Meta, Struct
+import anyio
+from msgspec import Struct
 
-from wasmllm.backends.gate import BYTES_PER_TOKEN
+from wasmllm.backends.checks import BYTES_PER_TOKEN
 from wasmllm.backends.relay import Report
-from wasmllm.backends.remote.replies import Fault, Reply, TokenCount, decode, matrix, reported
-from wasmllm.engine.events import Progress
+from wasmllm.backends.remote.replies import Fault, Reply, decode, matrix, reported
 from wasmllm.errors import ErrorKind
 from wasmllm.inference import (
     Candidate,
@@ -21,93 +18,34 @@ from wasmllm.inference import (
     Embeddings,
     FinishReason,
     Outcome,
+    Progress,
     Relevance,
     TokenLogprob,
     ToolCall,
     Usage,
 )
-
-UNKNOWN_TOKEN = (1 << 32) - 1
-"""The id of a candidate whose server does not tell ids."""
+from wasmllm.wire.openai import Choice, Count, Delta, Logprobs, Score, Token, TokenCounts, Vector
 
 _LAST_BYTES_SECONDS = 0.1
 _FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence")
 
 
-class _Usage(Struct):
-    prompt_tokens: TokenCount | None = None
-    completion_tokens: TokenCount | None = None
-    total_tokens: TokenCount | None = None
-
-
-class _Token(Struct):
-    token: str
-    logprob: float | None
-    id: TokenCount = UNKNOWN_TOKEN
-    bytes: list[Annotated[int, Meta(ge=0, le=255)]] | None = None
-    top_logprobs: "list[_Token] | None" = None
-
-
-class _Logprobs(Struct):
-    """Chat has `content`; completions have the three lists."""
-
-    content: list[_Token] | None = None
-    tokens: list[str] | None = None
-    token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | None = None
-
-
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _ToolCall(Struct):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
-class _Delta(Struct):
-    content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
-class _Choice(Struct):
-    text: str | None = None
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    logprobs: _Logprobs | None = None
-    finish_reason: str | None = None
-
-
 class _Event(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[Choice] | None = None
+    usage: TokenCounts | None = None
     error: object = None
 
 
-class _Vector(Struct):
-    embedding: list[float]
-    index: int = 0
-
-
 class _Embedded(Struct):
-    data: list[_Vector]
-    usage: _Usage | None = None
-    truncated: tuple[TokenCount, ...] = ()
-
-
-class _Score(Struct):
-    index: int
-    relevance_score: float
+    data: list[Vector[list[float]]]
+    usage: TokenCounts | None = None
+    truncated: tuple[Count, ...] = ()
 
 
 class _Ranked(Struct):
-    results: list[_Score]
-    usage: _Usage | None = None
-    truncated: tuple[TokenCount, ...] = ()
+    results: list[Score]
+    usage: TokenCounts | None = None
+    truncated: tuple[Count, ...] = ()
 
 
 @dataclass
@@ -124,7 +62,7 @@ class _Generated:
         self._alternatives = alternatives
         self._prompt_guess = prompt_guess
         self._pieces = 0
-        self._told = _Usage()
+        self._told = TokenCounts()
         self._finish_reason: str | None = None
         self._calls: dict[int, _PartialCall] = {}
         self._has_text = self._has_logprobs = False
@@ -158,9 +96,9 @@ class _Generated:
             self._pieces if generated is None else generated,
         )
 
-    def _add_choice(self, choice: _Choice) -> Chunk | None:
+    def _add_choice(self, choice: Choice) -> Chunk | None:
         self._finish_reason = choice.finish_reason or self._finish_reason
-        delta = choice.delta or choice.message or _Delta()
+        delta = choice.delta or choice.message or Delta()
         for position, call in enumerate(delta.tool_calls or ()):
             index = position if call.index is None else call.index
             partial = self._calls.setdefault(index, _PartialCall(call.id or f"call_{index}"))
@@ -174,11 +112,11 @@ class _Generated:
         self._pieces += bool(text or delta.tool_calls)
         return Chunk(text, logprobs=logprobs) if text or logprobs else None
 
-    def _logprobs(self, logprobs: _Logprobs | None) -> tuple[TokenLogprob, ...]:
+    def _logprobs(self, logprobs: Logprobs | None) -> tuple[TokenLogprob, ...]:
         if logprobs is None or self._alternatives is None:
             return ()
         tokens = logprobs.content or [
-            _Token(text, value, top_logprobs=[_Token(*pair) for pair in (others or {}).items()])
+            Token(text, value, top_logprobs=[Token(*pair) for pair in (others or {}).items()])
             for text, value, others in zip(
                 logprobs.tokens or (),
                 logprobs.token_logprobs or (),
@@ -187,7 +125,7 @@ class _Generated:
             )
         ]
         return tuple(
-            TokenLogprob(_candidate(token), _best(token)[: self._alternatives]) for token in tokens
+            TokenLogprob(token.candidate(), _best(token)[: self._alternatives]) for token in tokens
         )
 
 
@@ -204,8 +142,8 @@ async def read_generation(
     async for data in (events := reply.events()):
         if data == b"[DONE]":
             # A connection can be used again only if its reply was read to the very end.
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(anext(events, None), _LAST_BYTES_SECONDS)
+            with contextlib.suppress(Exception), anyio.move_on_after(_LAST_BYTES_SECONDS):
+                await anext(events, None)
             return generated.outcome(whole=True)
         report(generated.add(data))
     return generated.outcome(whole=False)
@@ -226,15 +164,10 @@ async def read_ranking(documents: Sequence[str], reply: Reply, _: Report) -> Rel
     return Relevance(in_order, _input_usage(answer.usage, documents), answer.truncated)
 
 
-def _input_usage(usage: _Usage | None, texts: Sequence[str]) -> Usage:
+def _input_usage(usage: TokenCounts | None, texts: Sequence[str]) -> Usage:
     told = usage and (usage.prompt_tokens or usage.total_tokens)
     return Usage(told or sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN)
 
 
-def _best(token: _Token) -> tuple[Candidate, ...]:
-    return tuple(sorted(map(_candidate, token.top_logprobs or ()), key=lambda c: -c.logprob))
-
-
-def _candidate(token: _Token) -> Candidate:
-    data = token.token.encode() if token.bytes is None else bytes(token.bytes)
-    return Candidate(token.id, data, -math.inf if token.logprob is None else token.logprob)
+def _best(token: Token) -> tuple[Candidate, ...]:
+    return tuple(sorted(map(Token.candidate, token.top_logprobs or ()), key=lambda c: -c.logprob))

@@ -4,7 +4,7 @@ import email.utils
 import math
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from wasmllm.errors import ErrorKind
 
 T = TypeVar("T")
-TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 
 _BY_STATUS = {
     400: ErrorKind.INVALID_INPUT,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from wasmllm.calls import Backend
 from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.contexts import CONTEXTS, Contexts
 from wasmllm.capabilities.llm.generation import GENERATION, Generations
@@ -9,7 +10,6 @@ from wasmllm.capabilities.llm.models import MODELS, Models
 from wasmllm.capabilities.llm.retrieval import RETRIEVAL, Retrieval
 from wasmllm.capabilities.llm.spin import SPIN, SPIN_UNVERSIONED, SpinLlm
 from wasmllm.capabilities.llm.types import TYPES, Types
-from wasmllm.inference import Backend
 from wasmllm.sandbox import Guest
 
 INTERFACES = (TYPES, MODELS, GENERATION, RETRIEVAL, CONTEXTS, SPIN, SPIN_UNVERSIONED)

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from wasmllm.calls import Backend, Deadline
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Backend, Deadline
+from wasmllm.inference import Request, Result
 from wasmllm.sandbox import Guest
 
 _SHOWN_NAME_LENGTH = 100
@@ -31,6 +32,10 @@ class Access:
                 f"`ai_models` in spin.toml, or pass `--ai-model {shlex.quote(name)}` to "
                 "`wasmllm run`",
             )
+
+    def ask(self, request: Request[Result]) -> Result:
+        with self.waiting() as deadline:
+            return self.backend.submit(request).result(deadline)
 
     @contextmanager
     def waiting(self, seconds: float = math.inf) -> Iterator[Deadline]:

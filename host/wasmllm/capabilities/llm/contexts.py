@@ -50,8 +50,7 @@ class _Family:
         request = EvaluateRequest(
             model=self.model, tenant=access.tenant, affinity=self.affinity, queries=tuple(queries)
         )
-        with access.waiting() as deadline:
-            evaluation = access.backend.evaluate(request, deadline)
+        evaluation = access.ask(request)
         self.end_tokens = evaluation.end_tokens
         return evaluation.answers
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from wasmllm.calls import Call, Deadline
 from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.options import OptionsBuilder
 from wasmllm.capabilities.llm.types import (
@@ -13,16 +14,7 @@ from wasmllm.capabilities.llm.types import (
     usage_record,
 )
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import (
-    Chunk,
-    Deadline,
-    GenerateRequest,
-    Generation,
-    Outcome,
-    Prompt,
-    TokenLogprob,
-    ToolCall,
-)
+from wasmllm.inference import Chunk, GenerateRequest, Outcome, Prompt, TokenLogprob, ToolCall
 from wasmllm.sandbox import Variant
 
 MAX_RUNNING = 256
@@ -38,13 +30,13 @@ class GenerationReader:
     def __init__(
         self,
         access: Access,
-        generation: Generation,
+        generation: Call[Outcome],
         timeout: float,
         on_tokens: OnTokens | None,
         at_end: ExitStack,
     ) -> None:
         self._access = access
-        self._generation: Generation | None = generation
+        self._generation: Call[Outcome] | None = generation
         self._timeout = Deadline(timeout)
         self._on_tokens = on_tokens
         self._at_end = at_end
@@ -161,7 +153,7 @@ class Generations:
             undo.callback(access.guest.charge(prompt_size(prompt) + options.size).close)
             self._running += 1
             undo.callback(self._ended)
-            generation = access.backend.generate(request)
+            generation = access.backend.submit(request)
             return GenerationReader(access, generation, options.timeout, on_tokens, undo.pop_all())
 
     def _ended(self) -> None:

@@ -24,16 +24,14 @@ class Models:
         access = self._access
         access.require(model)
         request = DetokenizeRequest(model=model, tenant=access.tenant, tokens=tuple(tokens))
-        with access.waiting() as deadline:
-            return access.backend.detokenize(request, deadline)
+        return access.ask(request)
 
 
 def tokenize(access: Access, model: str, prompt: Prompt, fragment: bool = False) -> tuple[int, ...]:
     if isinstance(prompt, Tokens):
         return prompt.ids
     request = TokenizeRequest(model=model, tenant=access.tenant, prompt=prompt, fragment=fragment)
-    with access.waiting() as deadline:
-        return access.backend.tokenize(request, deadline)
+    return access.ask(request)
 
 
 MODELS = interface("models", Models)

@@ -67,16 +67,13 @@ class Retrieval:
         request = RerankRequest(
             model=model, tenant=access.tenant, query=query, documents=tuple(documents)
         )
-        with access.waiting() as deadline:
-            relevance = access.backend.rerank(request, deadline)
-        return RelevanceResult(access, relevance)
+        return RelevanceResult(access, access.ask(request))
 
 
 def embed(access: Access, model: str, texts: list[str]) -> Embeddings:
     access.require(model)
     request = EmbedRequest(model=model, tenant=access.tenant, texts=tuple(texts))
-    with access.waiting() as deadline:
-        return access.backend.embed(request, deadline)
+    return access.ask(request)
 
 
 RETRIEVAL = interface(

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
+from wasmllm.calls import drain
 from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.retrieval import embed
 from wasmllm.capabilities.llm.types import usage_record
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import GenerateRequest, Options, Text, drain
+from wasmllm.inference import GenerateRequest, Options, Text
 from wasmllm.sandbox import Interface, Record, Variant
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class SpinLlm:
             model=model, tenant=access.tenant, prompt=Text(prompt), options=_options(params)
         )
         with self._explaining(), access.waiting() as deadline:
-            completion = drain(access.backend.generate(request), deadline)
+            completion = drain(access.backend.submit(request), deadline)
         return {"text": completion.text, "usage": usage_record(completion.outcome.usage)}
 
     def generate_embeddings(self, model: str, texts: list[str]) -> dict[str, object]:
@@ -49,9 +48,7 @@ class SpinLlm:
         if cut := len(result.truncated):
             self._warn(f"{cut} of {len(texts)} texts were cut to the length of {model}; split them")
         usage = {"prompt_token_count": result.usage.prompt_tokens}
-        # Spin's guests count on length 1, whatever the model's own files say.
-        lengths = np.linalg.norm(result.vectors, axis=-1, keepdims=True)
-        return {"embeddings": result.vectors / np.where(lengths, lengths, 1), "usage": usage}
+        return {"embeddings": result.unit_vectors(), "usage": usage}
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -1,9 +1,12 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+import pytest
+
 from tests.support.engines import request
 from wasmllm.backends.ray.routing import Sessions
 from wasmllm.config.compute import Replicas
+from wasmllm.config.runtime import Tables
 from wasmllm.inference import Chat, EmbedRequest, Message
 
 
@@ -30,3 +33,12 @@ def test_a_popular_prefix_spills_over_and_comes_back():
         keys = [running.enter_context(sessions.of(request(), replicas)) for _ in range(5)]
     assert [keys.index(each) for each in keys] == [0, 0, 2, 2, 4]
     assert key(request(), sessions) == keys[0]
+
+
+def test_a_replica_does_not_start_if_ray_has_moved_what_keeps_it_to_loopback(monkeypatch):
+    from wasmllm.backends.ray import replica
+
+    monkeypatch.setattr(replica.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.delattr(replica.serve_replica, "add_port_to_grpc_server")
+    with pytest.raises(RuntimeError, match="cannot keep the replicas"):
+        replica.Replica(Tables())

@@ -1,0 +1,1 @@
+"""The JSON of other people's protocols, declared once for our server and our client."""

@@ -1,0 +1,43 @@
+"""Spin's remote protocol: `/infer` and `/embed`."""
+
+from msgspec import Struct
+
+from wasmllm.wire.openai import Count
+
+
+class Parameters(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    max_tokens: int = 100
+    repeat_penalty: float = 1.1
+    repeat_penalty_last_n_token_count: int = 64
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.9
+
+
+class Infer(Struct):
+    model: str
+    prompt: str
+    options: Parameters | None = None
+
+
+class Embed(Struct):
+    model: str
+    input: tuple[str, ...]
+
+
+class PromptCount(Struct, rename="camel"):
+    prompt_token_count: Count
+
+
+class Counts(PromptCount, rename="camel"):
+    generated_token_count: Count = 0
+
+
+class Inferred(Struct):
+    text: str
+    usage: Counts
+
+
+class Embedded(Struct):
+    embeddings: list[list[float]]
+    usage: PromptCount
