@@ -22,6 +22,9 @@ class BuildWithBindings(build_py):
 
 setup(
     cmdclass={"build_py": BuildWithBindings},
+    # `package-data` names every file. Taking them from the manifest too makes setuptools mistake
+    # the folders of WIT, templates and generated bindings for packages that were left out.
+    include_package_data=False,
     ext_modules=[
         # A plain library, loaded with ctypes, so one wheel serves every Python and every processor.
         Extension(

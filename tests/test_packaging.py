@@ -7,16 +7,38 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
-def test_a_wheel_builds_without_a_compiler_and_has_all_else(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
+@pytest.fixture
+def source(tmp_path):
+    """As in a fresh clone."""
+    source = tmp_path / "source"
     built = shutil.ignore_patterns("*.so", "*.wasm", "__pycache__", "*.egg-info", "_bindings")
     for name in ("host", "guest-sdk", "wit"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+def test_setuptools_warns_of_nothing(source):
+    """The editable install is first, so that the others find the bindings that it leaves."""
+    for kind in ("editable", "sdist", "wheel"):
+        script = f"from setuptools import build_meta; build_meta.build_{kind}('../dist')"
+        command = [sys.executable, "-c", script]
+        environment = os.environ | {"CC": "false"}
+        result = subprocess.run(
+            command, cwd=source, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        assert "Warning" not in result.stderr, result.stderr
+
+
+def test_a_wheel_builds_without_a_compiler_and_has_all_else(source, tmp_path):
+    installed = tmp_path / "installed"
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(command, env=os.environ | {"CC": "false"}, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")
