@@ -119,10 +119,12 @@ class Call(Generic[Result]):
 
     def close(self) -> Outcome:
         """Stop the work if it still runs, without waiting, and return its one outcome."""
-        self.deliver(Outcome(FinishReason.CANCELLED, self.usage))
         with self._changed:
             self._chunks.clear()
+            if self._ending is None:
+                self._ending = Outcome(FinishReason.CANCELLED, self.usage)
             listeners, self._listeners = self._listeners, []
+        self._wake()
         if isinstance(ending := self._ending, InferenceError):
             self.error, outcome = ending.kind, Outcome(FinishReason.ERROR, self.usage)
         else:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
 
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Tenant
@@ -31,7 +30,8 @@ class Caller:
     deadline: Deadline
     path: str
     body: bytes
-    at_end: ExitStack
+    threads: CapacityLimiter
+    _calls: list[Call[Any]] = field(default_factory=list)
 
     def parse(self, kind: type[T]) -> T:
         """Whatever the content type says: Spin's client sends none."""
@@ -58,14 +58,27 @@ class Caller:
             )
         return model
 
+    async def off_the_loop(self, work: Callable[[], T]) -> T:
+        """For whatever grows with the request, and so would hold up the others."""
+        return await to_thread.run_sync(work, limiter=self.threads)
+
     async def submit(self, requests: Iterable[Request[Result]]) -> list[Call[Result]]:
-        """On a thread, since making and checking a large request would hold up the others."""
-        calls = (self.at_end.enter_context(closing(self.backend.submit(r))) for r in requests)
-        return await to_thread.run_sync(list, calls)
+        return await self.off_the_loop(lambda: [self._submit(request) for request in requests])
 
     async def ask(self, request: Request[Result]) -> Result:
         [call] = await self.submit([request])
         return await call.aresult(self.deadline)
+
+    def close(self) -> None:
+        self.deadline.expire()
+        for call in self._calls:
+            call.close()
+
+    def _submit(self, request: Request[Result]) -> Call[Result]:
+        self._calls.append(call := self.backend.submit(request))
+        if self.deadline.was_cut_short:  # This thread may outlive its request.
+            call.close()
+        return call
 
 
 Route = Callable[[Caller], Awaitable[object]]

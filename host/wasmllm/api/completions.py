@@ -4,8 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-from anyio import to_thread
+from functools import partial
 
 from wasmllm.api.caller import Caller, Events, Json
 from wasmllm.api.parameters import ChatParameters, CompletionParameters
@@ -106,7 +105,7 @@ async def _answer(caller: Caller, parameters: Parameters, shape: _Shape) -> Json
     if parameters.stream:
         return _stream(caller, calls, shape, head, parameters.streams_usage)
     completions = [await adrain(call, caller.deadline) for call in calls]
-    choices = await to_thread.run_sync(_whole, shape, completions)
+    choices = await caller.off_the_loop(lambda: _whole(shape, completions))
     return {**head, "choices": choices, "usage": _usage(calls)}
 
 
@@ -125,8 +124,11 @@ async def _stream(
     for index, call in enumerate(calls):
         is_first = True
         while (chunk := await call.aread(caller.deadline)) is not None:
+            piece = partial(shape.piece, chunk, is_first)
+            # A later choice has had time to pile up.
+            choice = await caller.off_the_loop(piece) if len(chunk.logprobs) > 8 else piece()
             # An empty piece is sent too: it tells the client that a tool call is being written.
-            yield {**head, "choices": [_placed(shape.piece(chunk, is_first), index)]}
+            yield {**head, "choices": [_placed(choice, index)]}
             is_first = False
         outcome = call.close()
         yield {**head, "choices": [_placed(shape.last(outcome, is_first), index, outcome)]}

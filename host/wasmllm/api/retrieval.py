@@ -3,8 +3,9 @@
 import base64
 from typing import Annotated, Literal
 
-from anyio import to_thread
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from wasmllm.api.caller import Caller, Json
 from wasmllm.api.errors import ApiError, unsupported
@@ -28,13 +29,13 @@ class _Rerank(Struct, forbid_unknown_fields=True):
 
 
 async def models(caller: Caller) -> Json:
-    names = filter(caller.tenant.may_use, await to_thread.run_sync(caller.backend.models))
+    names = filter(caller.tenant.may_use, await caller.off_the_loop(caller.backend.models))
     return {"object": "list", "data": [_describe(name) for name in names]}
 
 
 async def model(caller: Caller) -> Json:
     name = caller.granted(caller.path.removeprefix("/v1/models/"))
-    if name not in await to_thread.run_sync(caller.backend.models):
+    if name not in await caller.off_the_loop(caller.backend.models):
         message = f"there is no model named {name[:100]!r}; /v1/models lists them"
         raise ApiError(404, "model_not_found", message)
     return _describe(name)
@@ -43,7 +44,8 @@ async def model(caller: Caller) -> Json:
 async def embeddings(caller: Caller) -> Json:
     asked = caller.parse(_Embed)
     items = [asked.input] if isinstance(asked.input, str) else asked.input
-    if len(texts := tuple(item for item in items if isinstance(item, str))) < len(items):
+    texts = await caller.off_the_loop(lambda: tuple(x for x in items if isinstance(x, str)))
+    if len(texts) < len(items):
         # Clients that send ids have taken them from one of OpenAI's tokenizers.
         raise unsupported("input", "send text, not token ids")
     request = EmbedRequest(
@@ -52,12 +54,8 @@ async def embeddings(caller: Caller) -> Json:
     result = await caller.ask(request)
     if texts and asked.dimensions not in (None, width := result.vectors.shape[1]):
         raise unsupported("dimensions", f"this model's vectors have {width}")
-    rows = (
-        [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in result.vectors]
-        if asked.encoding_format == "base64"
-        else result.vectors.tolist()
-    )
-    data = [Vector(row, index) for index, row in enumerate(rows)]
+    rows = enumerate(_written(row, asked.encoding_format) for row in result.vectors)
+    data = await caller.off_the_loop(lambda: [Vector(row, index) for index, row in rows])
     return {"object": "list", "data": data, **_summary(asked.model, result.usage, result.truncated)}
 
 
@@ -73,6 +71,12 @@ async def rerank(caller: Caller) -> Json:
     best = sorted(enumerate(result.scores), key=lambda pair: -pair[1])[: asked.top_n or None]
     results = [Score(index, score) for index, score in best]
     return {"results": results, **_summary(asked.model, result.usage, result.truncated)}
+
+
+def _written(row: NDArray[np.float32], encoding: str | None) -> object:
+    if encoding == "base64":
+        return base64.b64encode(row.astype("<f4").tobytes()).decode()
+    return row.tolist()
 
 
 def _summary(model: str, usage: Usage, truncated: tuple[int, ...]) -> Json:

@@ -1,7 +1,7 @@
 """The ASGI app: who is asking, whether there is room, and a route's answer on the wire."""
 
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing, closing
 
 import anyio
 import msgspec
@@ -47,6 +47,7 @@ class ModelServer:
         self._limits = limits
         places = max(limits.max_concurrent_requests, keys.tenant_count)
         self._admission = Admission(places, keys.tenant_count)
+        self._threads = anyio.CapacityLimiter(places)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, client = scope["path"], Client(scope, receive, send)
@@ -78,14 +79,17 @@ class ModelServer:
         deadline = Deadline(seconds)
         client.on_leaving(deadline.expire)
         try:
-            with anyio.fail_after(seconds + _GRACE_SECONDS), ExitStack() as at_end:
+            with anyio.fail_after(seconds + _GRACE_SECONDS):
                 body = await client.read(min(self._limits.request_body_mib, MAX_BODY_MIB))
-                path = client.scope["path"]
-                answer = await route(Caller(backend, tenant, deadline, path, body, at_end))
-                if isinstance(answer, AsyncGenerator):
-                    await _stream(client, answer)
-                else:
-                    await _respond(client, answer)
+                caller = Caller(
+                    backend, tenant, deadline, client.scope["path"], body, self._threads
+                )
+                with closing(caller):
+                    answer = await route(caller)
+                    if isinstance(answer, AsyncGenerator):
+                        await _stream(client, answer)
+                    else:
+                        await _respond(client, answer)
         except BodyTooLarge as error:
             message = f"the body is over {error.limit_mib} MiB; split it"
             return ApiError(413, "request_too_large", message)

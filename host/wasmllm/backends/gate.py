@@ -6,15 +6,15 @@ from typing import Any
 
 from wasmllm.backends.checks import check
 from wasmllm.calls import Backend, Call
-from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.errors import ErrorKind
 from wasmllm.inference import GenerateRequest, ModelStatus, Outcome, Request, Result
 from wasmllm.ledger import Ledger, Ledgers, Reservation
 
 OPEN_ENDED_SHARE = 4
 """Under a token quota, a generation with no max-tokens gets at most this part of a minute's."""
 
-Watcher = Callable[[Request[Any]], Callable[[Call[Any]], None]]
-"""Sees a request first, on the caller's thread, and then its call. A refused one has one too."""
+Watcher = Callable[[Request[Any]], Callable[[Call[Any] | Exception], None]]
+"""Sees a request first, on the caller's thread, and then its call or its refusal."""
 
 
 class Gate:
@@ -30,9 +30,7 @@ class Gate:
         try:
             call = self._start(request)
         except Exception as error:
-            watch(call := Call())
-            call.deliver(InferenceError(getattr(error, "kind", ErrorKind.RUNTIME), ""))
-            call.close()
+            watch(error)
             raise
         watch(call)
         return call

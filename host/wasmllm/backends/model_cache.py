@@ -13,7 +13,7 @@ from wasmllm.backends.worker import Worker
 from wasmllm.calls import Call
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.messages import Load
+from wasmllm.engine.messages import HEARTBEAT_SECONDS, Load
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import ModelStatus, Request, Result
 from wasmllm.store.catalog import Catalog, ModelSource
@@ -93,6 +93,7 @@ class ModelCache:
         self._entries: dict[tuple[ModelSource, ModelSettings], _Entry] = {}
         self._by_name: dict[str, _Entry] = {}
         self._closed = False
+        self._tidied_at = 0.0
 
     def submit(self, request: Request[Result]) -> Call[Result]:
         """The call is counted before the lock is let go, so its model cannot be taken for idle."""
@@ -161,8 +162,10 @@ class ModelCache:
     def _tidy(self) -> None:
         """At each heartbeat: only a live worker can have grown, or been idle for too long."""
         with self._lock:
+            if (now := time.monotonic()) - self._tidied_at < HEARTBEAT_SECONDS / 2:
+                return
+            self._tidied_at = now
             self._make_room(0)
-            now = time.monotonic()
             for entry in self._entries.values():
                 worker, limit = entry.live, entry.load.settings.idle_unload_seconds
                 if limit and worker and worker.idle and now - worker.last_active > limit:

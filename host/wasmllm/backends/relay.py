@@ -1,8 +1,8 @@
 """Calls that another machine answers: each is a task on an event loop in the background."""
 
-import concurrent.futures
 import logging
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any
@@ -35,10 +35,12 @@ class Relay:
         )
         self._lock = threading.Lock()
         self._running: dict[Call[Any], tuple[Request[Any], Signal]] = {}
-        self._tasks: set[concurrent.futures.Future[None]] = set()
+        self._arrivals: deque[tuple[Call[Any], Errand, Signal]] = deque()
+        self._changed = Signal()
         self._closed = False
         self._loop = ExitStack()
         self._portal = self._loop.enter_context(start_blocking_portal(name="wasmllm-relay"))
+        self._dispatching = self._portal.start_task_soon(self._dispatch)
 
     def start(self, request: Request[Result], errand: Errand) -> Call[Result]:
         call: Call[Result] = Call()
@@ -49,10 +51,8 @@ class Relay:
             if not self._places.take((request.model, request.tenant)):
                 raise overloaded(request, self._config.model(request.model).request_places)
             self._running[call] = request, (forgotten := Signal())
-            self._tasks.add(
-                task := self._portal.start_task_soon(self._run, call, errand, forgotten)
-            )
-        task.add_done_callback(self._tasks.discard)
+            self._arrivals.append((call, errand, forgotten))
+        self._changed.notify()
         return call
 
     def running(self, model: str) -> int:
@@ -67,10 +67,19 @@ class Relay:
         for call in self._running.copy():
             call.deliver(shutting_down())
             self._forget(call)
+        self._changed.notify()
         with self._loop:
-            concurrent.futures.wait(self._tasks.copy())
+            self._dispatching.result()
             if last is not None:
                 self._portal.call(last)
+
+    async def _dispatch(self) -> None:
+        """The portal would start each task too, but would make its caller wait for the loop."""
+        async with anyio.create_task_group() as group:
+            while not self._closed:
+                await self._changed.until(lambda: self._arrivals or self._closed)
+                while self._arrivals:
+                    group.start_soon(self._run, *self._arrivals.popleft())
 
     async def _run(self, call: Call[Any], errand: Errand, forgotten: Signal) -> None:
         async def run_errand() -> None:
@@ -87,7 +96,6 @@ class Relay:
             group.cancel_scope.cancel()
 
     def _forget(self, call: Call[Any]) -> None:
-        """Takes no lock of ours, which `start` holds while it waits for the loop."""
         if known := self._running.pop(call, None):
             request, forgotten = known
             self._places.give_back((request.model, request.tenant))

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from wasmllm.calls import Call
-from wasmllm.errors import ErrorKind
+from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import FinishReason, GenerateRequest, Outcome, Request, Usage
 
 OTHER_MODEL = "(other)"
@@ -47,7 +48,7 @@ class CallWatcher:
         self._models = models
         self._known: set[str] = set()
 
-    def __call__(self, request: Request[Any]) -> Callable[[Call[Any]], None]:
+    def __call__(self, request: Request[Any]) -> Callable[[Call[Any] | Exception], None]:
         if request.operation is None:
             return lambda call: None
         record = CallRecord(request.operation, self._label(request.model), request)
@@ -55,11 +56,15 @@ class CallWatcher:
         for recorder in self._recorders:
             recording.enter_context(recorder(record))
 
-        def conclude(call: Call[Any], outcome: Outcome) -> None:
-            with recording:
-                record.fill_in(call, outcome)
+        def watch(call: Call[Any] | Exception) -> None:
+            if isinstance(call, Exception):
+                record.error = call.kind if isinstance(call, InferenceError) else ErrorKind.RUNTIME
+                recording.close()
+            else:
+                call.listen(partial(record.fill_in, call))
+                call.listen(lambda _: recording.close())
 
-        return lambda call: call.listen(lambda outcome: conclude(call, outcome))
+        return watch
 
     def _label(self, model: str) -> str:
         if self._models is None or model in self._known:
