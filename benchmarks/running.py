@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 from benchmarks.report import Report, processor, table_row
+from wasmllm.kernels.library import instruction_set
 from wasmllm.machine import usable_cores
-from wasmllm.runners.native import instruction_set
 
 
 def run_section(name: str, rounds: int, file: Path) -> None:

@@ -285,6 +285,49 @@ def test_a_request_that_breaks_the_runner_fails_alone():
     assert "secret" not in driver.endings[bad].message
 
 
+def test_a_request_whose_token_cannot_be_picked_fails_alone():
+    def logits_after(tokens):
+        return favouring(hashed_token(tokens)) + (float("nan") if tokens[0] == 13 else 0)
+
+    model = stand_in(logits_after)
+    driver = Driver(model)
+    queries = (Query((13, 1, 2), scored=2), Query((12, 3)), Query((13, 4)))
+    bad = [driver.submit(greedy([13], 5))]
+    good = driver.submit(greedy([12], 5))
+    bad.append(driver.submit(EvaluateRequest(model="m", tenant="a", queries=queries)))
+    driver.finish()
+    assert driver.result(good).tokens == continuation([12], 5)
+    assert all("not finite" in driver.endings[number].message for number in bad)
+    assert len(model.runner.batches) == 5
+
+
+def test_the_engine_reads_no_logits_and_picks_once_for_a_batch():
+    model, calls = stand_in(), []
+    forward, pick = model.runner.forward, model.runner.pick
+    model.runner.forward = lambda steps: lambda picks: pick(forward(steps), picks)
+    model.runner.pick = lambda opaque, picks: calls.append(len(picks)) or opaque(picks)
+    driver = Driver(model)
+    numbers = {driver.submit(greedy([n], 4)): n for n in range(10, 13)}
+    driver.finish()
+    assert calls == [3] * 4
+    for number, n in numbers.items():
+        assert driver.result(number).tokens == continuation([n], 4)
+
+
+def test_steps_name_their_adapter_and_the_prefix_cache_tells_adapters_apart():
+    model, seen = stand_in(), []
+    forward = model.runner.forward
+    model.runner.forward = lambda steps: seen.extend(s.adapter for s in steps) or forward(steps)
+    driver = Driver(model)
+    for number, adapter in enumerate([None, "formal", "formal"]):
+        [job] = driver.engine.prepare(number, greedy(range(100), 1))
+        job.adapter = adapter
+        driver.engine.add([job])
+        driver.finish()
+    assert seen == [None, "formal", "formal"]
+    assert model.runner.batches == [[100], [100], [1]]
+
+
 def test_speculation_saves_steps_on_a_quotation():
     def logits_after(tokens):
         return favouring(tokens[-50] if len(tokens) >= 50 else 1)

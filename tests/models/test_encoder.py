@@ -20,7 +20,10 @@ from tests.support.tiny_models import (
     write_sentence_files,
 )
 from tests.support.tiny_tokenizers import CORPUS
+from wasmllm.config.models import ModelSettings
+from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
+from wasmllm.inference import EmbedRequest, RerankRequest
 
 LONG = " ".join(CORPUS) * 3
 TEXTS = [*CORPUS[1:6], "a", "  Spaces AROUND \n", "歪🦙 naïve", LONG]
@@ -216,11 +219,16 @@ def test_a_reranker_in_the_newest_layout(tmp_path):
     np.testing.assert_allclose(actual, expected_scores(tmp_path), atol=1e-5)
 
 
+def asking(request_type, **fields):
+    request = request_type(model="m", tenant="shop", **fields)
+    return lambda model: EncoderEngine(model, ModelSettings(), {}).prepare(0, request)
+
+
 @pytest.mark.parametrize(
     ("name", "call", "kind"),
     [
-        ("bert", score, ErrorKind.UNSUPPORTED),
-        ("bert-reranker", embed, ErrorKind.UNSUPPORTED),
+        ("bert", asking(RerankRequest, query=QUERY, documents=TEXTS), ErrorKind.UNSUPPORTED),
+        ("bert-reranker", asking(EmbedRequest, texts=TEXTS), ErrorKind.UNSUPPORTED),
         ("qwen3-encoder", lambda model: embed(model, [""]), ErrorKind.INVALID_INPUT),
         ("bert", lambda model: embed(model, ["\ud83e"]), ErrorKind.INVALID_INPUT),
     ],

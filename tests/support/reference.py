@@ -10,10 +10,10 @@ import numpy as np
 from wasmllm.config.models import Precision
 from wasmllm.models.loading import load_model
 from wasmllm.runners import native
-from wasmllm.runners.native import weights
 from wasmllm.runners.protocol import PAGE_SIZE, Step
 from wasmllm.store.catalog import ModelSource
 from wasmllm.store.directory import read_directory
+from wasmllm.store.weights import StoredTensor
 
 
 def load(path, threads=1, **precision):
@@ -81,13 +81,13 @@ def pack_with_a_transposed_matrix(path, name):
     """Leaves the packed weights as a wrong conversion would; use a cache of your own."""
     directory = read_directory(path)
     [wrong] = [tensor for key, tensor in directory.tensors.items() if f"{name}.weight" in key]
-    read_rows = weights._read_raw
+    read_rows = StoredTensor.read_raw
 
     def read_transposed(tensor, start, stop):
         if tensor != wrong:
             return read_rows(tensor, start, stop)
         return np.ascontiguousarray(read_rows(tensor, 0, tensor.shape[0]).T[start:stop])
 
-    with mock.patch.object(weights, "_read_raw", read_transposed):
+    with mock.patch.object(StoredTensor, "read_raw", read_transposed):
         load(path)
     return native.packed_file(directory, "int8")

@@ -2,13 +2,12 @@
 
 import functools
 import zlib
-from types import SimpleNamespace
 
 import numpy as np
 
 from tests.support.tiny_models import tiny_model
-from wasmllm.inference import Text
-from wasmllm.models.generator import PreparedPrompt
+from wasmllm.models.generator import GeneratorModel
+from wasmllm.runners import sampling
 from wasmllm.runners.protocol import PAGE_SIZE
 from wasmllm.store.directory import read_directory
 from wasmllm.text.tokenizer import Tokenizer
@@ -17,8 +16,13 @@ VOCABULARY = 512
 
 
 @functools.cache
+def directory_of(name):
+    return read_directory(tiny_model(name))
+
+
+@functools.cache
 def tokenizer_of(name):
-    return Tokenizer(read_directory(tiny_model(name)))
+    return Tokenizer(directory_of(name))
 
 
 class LedgerRunner:
@@ -28,8 +32,10 @@ class LedgerRunner:
     """
 
     page_bytes = PAGE_SIZE * 8
+    vocabulary_size = VOCABULARY
     pages_hold_all_state = True
     batch_invariant = True
+    pick = staticmethod(sampling.pick)
 
     def __init__(self, logits_after):
         self.logits_after = logits_after
@@ -70,22 +76,24 @@ def hashed_token(tokens):
     return 100 + zlib.crc32(np.array(tokens).tobytes()) % 3
 
 
+class StandIn(GeneratorModel):
+    """It always continues its prompt, and every chat is one token."""
+
+    tool_syntax = None
+
+    def __init__(self, runner, name):
+        super().__init__(directory_of(name), tokenizer_of(name), runner, "stand-in")
+        self.end_tokens = frozenset({self.tokenizer.named_id("eos_token")})
+        self._decoder_start = ()
+
+    def _from_chat(self, chat):
+        return self._from_tokens((1,))
+
+
 def stand_in(logits_after=lambda tokens: favouring(hashed_token(tokens)), name="llama", **more):
-    tokenizer = tokenizer_of(name)
-
-    def prepare(prompt):
-        tokens = tuple(tokenizer.encode(prompt.text)) if isinstance(prompt, Text) else None
-        tokens = getattr(prompt, "ids", (1,)) if tokens is None else tokens
-        return PreparedPrompt(tokens, None, len(tokens), 0)
-
-    return SimpleNamespace(
-        runner=LedgerRunner(logits_after),
-        tokenizer=tokenizer,
-        vocabulary_size=VOCABULARY,
-        end_tokens=frozenset({tokenizer.named_id("eos_token")}),
-        prepare=prepare,
-        **more,
-    )
+    model = StandIn(LedgerRunner(logits_after), name)
+    vars(model).update(more)
+    return model
 
 
 def reciting(script, name="llama", **more):

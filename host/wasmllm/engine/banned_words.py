@@ -2,11 +2,11 @@
 
 import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from wasmllm.engine.sampling import Ids, Logits
+from wasmllm.runners.protocol import Ids
 
 
 class Spellings:
@@ -38,11 +38,11 @@ class BannedWords:
         self._longest = max(map(len, encoded))
         self._recent = b""
 
-    def mask(self, logits: Logits) -> None:
-        logits[self._always] = -np.inf
+    def ruled_out(self) -> Iterator[Ids]:
+        yield self._always
         for start in range(len(self._recent)):
-            for ending in self._endings.get(self._recent[start:], ()):
-                logits[self._spellings.starting_with(ending)] = -np.inf
+            endings = self._endings.get(self._recent[start:], ())
+            yield from map(self._spellings.starting_with, endings)
 
     def accept(self, token: int) -> None:
         self._recent = (self._recent + self._spellings.tokens[token])[-self._longest :]

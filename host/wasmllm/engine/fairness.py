@@ -10,7 +10,7 @@ class _Owned(Protocol):
     def tenant(self) -> str: ...
 
 
-Work = TypeVar("Work", bound=_Owned)
+Item = TypeVar("Item", bound=_Owned)
 
 
 class FairShares:
@@ -24,9 +24,9 @@ class FairShares:
         self._weights = weights
         self._lead: dict[str, float] = {}
 
-    def in_turn(self, work: Iterable[Work]) -> Iterator[Work]:
+    def in_turn(self, work: Iterable[Item]) -> Iterator[Item]:
         """Each tenant's work in its own order, interleaved by the charges made meanwhile."""
-        queues: dict[str, deque[Work]] = {}
+        queues: dict[str, deque[Item]] = {}
         for item in work:
             queues.setdefault(item.tenant, deque()).append(item)
         while queues:

@@ -1,8 +1,9 @@
-"""A generator's engine. Each step schedules, runs the model once, and samples."""
+"""A generator's engine. Each step schedules, runs the model once, and picks tokens."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping
+from itertools import accumulate, chain, islice
+from typing import Any
 
 from wasmllm.engine.events import EngineStats, Event, Progress, Work
 from wasmllm.engine.fairness import FairShares
@@ -10,22 +11,16 @@ from wasmllm.engine.intake import Intake
 from wasmllm.engine.jobs import GenerateJob, Job
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.engine.pages import PagePool
-from wasmllm.engine.sampling import Logits
 from wasmllm.engine.scheduler import Scheduler
 from wasmllm.engine.speculation import MAX_DRAFT
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import EvaluateRequest, FinishReason, GenerateRequest, Outcome
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.runners.protocol import Step
+from wasmllm.runners.protocol import Pick, Picked, Step
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    job: Job
-    step: Step
-    draft: list[int]
+_Turn = Generator[list[Pick], Any, None]
 
 
 class GeneratorEngine:
@@ -68,6 +63,10 @@ class GeneratorEngine:
             return [(first.number, Outcome(FinishReason.LENGTH, first.usage))]
         self._requests[first.number] = list(prepared)
         for job in prepared:
+            if self._runner.pages_hold_all_state:
+                # By tenant too, so that nobody learns another's prompt from how fast theirs runs.
+                digest = job.attachment.digest if job.attachment else None
+                job.table.scope = job.tenant, job.adapter, digest
             self._scheduler.add(job)
         if isinstance(first, GenerateJob):
             return [(first.number, Progress(None, first.usage))]
@@ -90,7 +89,7 @@ class GeneratorEngine:
         self._batch_size = len(batch)
         # Drafts ride free only while a step is so small that it waits for memory.
         spare = max(0, MAX_DRAFT + 1 - sum(batch.values())) // max(1, len(batch))
-        return self._run([self._plan(job, length, spare) for job, length in batch.items()])
+        return self._run({job: self._plan(job, length, spare) for job, length in batch.items()})
 
     @property
     def stats(self) -> EngineStats:
@@ -105,51 +104,63 @@ class GeneratorEngine:
             preemptions=scheduler.preemptions,
         )
 
-    def _plan(self, job: Job, length: int, spare: int) -> _Turn:
+    def _plan(self, job: Job, length: int, spare: int) -> Step:
         start = job.table.computed
         draft = job.draft(spare) if spare and length == job.pending else []
         if draft and not self._pool.grow(job.table, len(job.tokens) + len(draft)):
             draft = []
         tokens = job.tokens[start : start + length] + draft
         logits = max(0, start + len(tokens) - job.wanted_from)
-        return _Turn(
-            job, Step(id(job), tokens, start, job.table.pages, logits, job.attachment), draft
-        )
+        return Step(id(job), tokens, start, job.table.pages, logits, job.attachment, job.adapter)
 
-    def _run(self, turns: list[_Turn]) -> list[Event]:
-        turns = [turn for turn in turns if turn.job.number in self._requests]
-        if not turns:
+    def _run(self, steps: dict[Job, Step]) -> list[Event]:
+        steps = {job: step for job, step in steps.items() if job.number in self._requests}
+        if not steps:
             return []
         try:
-            logits = self._runner.forward([turn.step for turn in turns])
+            logits = self._runner.forward(list(steps.values()))
         except Exception as error:
-            if len(turns) > 1 and self._runner.pages_hold_all_state:
+            if len(steps) > 1 and self._runner.pages_hold_all_state:
                 # Find the request that caused it, so that the others do not suffer.
-                return [event for turn in turns for event in self._run([turn])]
-            numbers = {turn.job.number for turn in turns}
-            return [self._fail(number, error) for number in numbers]
+                return [event for job in steps for event in self._run({job: steps[job]})]
+            return [self._fail(number, error) for number in {job.number for job in steps}]
         events: list[Event] = []
-        for turn in turns:
-            rows, logits = logits[: turn.step.logits], logits[turn.step.logits :]
-            if turn.job.number in self._requests:
-                events += self._finish_turn(turn, rows)
+        ends = accumulate(step.logits for step in steps.values())
+        turns = [self._turn(job, step, next(ends), events) for job, step in steps.items()]
+        # One call picks for the whole batch. Only a draft that is right so far needs another.
+        asked = {turn: picks for turn in turns if (picks := next(turn))}
+        while asked:
+            picked = iter(self._runner.pick(logits, list(chain(*asked.values()))))
+            answers = {turn: _resume(turn, [*islice(picked, len(asked[turn]))]) for turn in asked}
+            asked = {turn: picks for turn, picks in answers.items() if picks}
         return events
 
-    def _finish_turn(self, turn: _Turn, rows: Logits) -> list[Event]:
-        job, step = turn.job, turn.step
+    def _turn(self, job: Job, step: Step, end: int, events: list[Event]) -> _Turn:
+        """Let a job read its rows, which stop at `end`. Its last yield is empty."""
+        rows, draft = range(end - step.logits, end), step.tokens[job.pending :]
         try:
-            news = job.take(rows, turn.draft) if step.logits else []
+            news = (yield from job.read(rows, draft)) if rows else []
         except Exception as error:
-            return [self._fail(job.number, error)]
-        # KV past the first wrong guess is stale, and is written again.
-        self._scheduler.advance(job, min(len(step.tokens), job.wanted_from - step.start))
-        if job.done:
-            self._scheduler.remove(job)
-            self._requests[job.number].remove(job)
-            if not self._requests[job.number]:
-                del self._requests[job.number]
-        return [(job.number, item) for item in news]
+            if job.number in self._requests:
+                events.append(self._fail(job.number, error))
+        if job.number in self._requests:
+            events += [(job.number, item) for item in news]
+            # KV past the first wrong guess is stale, and is written again.
+            self._scheduler.advance(job, min(len(step.tokens), job.wanted_from - step.start))
+            if job.done:
+                self._scheduler.remove(job)
+                self._requests[job.number].remove(job)
+                if not self._requests[job.number]:
+                    del self._requests[job.number]
+        yield []
 
     def _fail(self, number: int, error: Exception) -> Event:
         self.cancel(number)
         return number, unexpected(error, log)
+
+
+def _resume(turn: _Turn, answers: list[Picked | Exception]) -> list[Pick]:
+    for answer in answers:
+        if isinstance(answer, Exception):
+            return turn.throw(answer)
+    return turn.send(answers)

@@ -4,10 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from wasmllm.engine.sampling import Logits
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Choices, Constraint, JsonSchema, Regex
 from wasmllm.models.generator import GeneratorModel
@@ -94,10 +92,10 @@ class Grammar:
     def finished(self) -> bool:
         return self._matcher.is_stopped()
 
-    def mask(self, logits: Logits) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
         self._check()
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+        return mask
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -1,33 +1,23 @@
 """Turning requests for a generator into jobs, off the engine's thread."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from wasmllm.engine.banned_words import BannedWords, Spellings
+from wasmllm.engine.continuation import Continuation
 from wasmllm.engine.jobs import Answers, GenerateJob, Job, QueryJob
 from wasmllm.engine.limits import GeneratorLimits
-from wasmllm.engine.output import Output
-from wasmllm.engine.pages import PageTable
 from wasmllm.engine.speculation import PromptLookup
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, EvaluateRequest, GenerateRequest, Prompt, Tokens, Usage
 from wasmllm.models.generator import GeneratorModel, PreparedPrompt
+from wasmllm.text.tokenizer import check_ids
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
     from wasmllm.engine.grammar import Grammar
     from wasmllm.engine.tool_calls import ToolCalls
-
-
-def check_ids(ids: Collection[int], vocabulary_size: int) -> None:
-    for id in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= id < vocabulary_size:
-            raise InferenceError(
-                ErrorKind.INVALID_INPUT,
-                f"this model has no token {id}; use ids from 0 to {vocabulary_size - 1}",
-            )
 
 
 class Intake:
@@ -45,12 +35,10 @@ class Intake:
         prompt = self._prepare(request.prompt)
         room = self._limits.max_total_tokens - len(prompt.tokens)
         grammar, tools = self._grammar(request), self._tools(request.prompt)
-        special = self._model.tokenizer.special_ids
-        follows_text = not isinstance(request.prompt, Chat) and not special.issuperset(
-            prompt.tokens
-        )
+        only_special = self._model.tokenizer.special_ids.issuperset(prompt.tokens)
+        follows_text = not (only_special or isinstance(request.prompt, Chat))
         banned = options.banned_words
-        output = Output(
+        output = Continuation(
             self._model,
             options,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
@@ -64,7 +52,6 @@ class Intake:
             number=number,
             tenant=request.tenant,
             tokens=list(prompt.tokens),
-            table=self._table(request.tenant, prompt),
             wanted_from=len(prompt.tokens) - 1,
             attachment=prompt.attachment,
             output=output,
@@ -86,7 +73,6 @@ class Intake:
                 number=number,
                 tenant=request.tenant,
                 tokens=list(query.tokens),
-                table=self._table(request.tenant, prompt),
                 wanted_from=len(query.tokens) - query.scored - 1,
                 model=self._model,
                 query=query,
@@ -97,13 +83,7 @@ class Intake:
         return jobs
 
     def _prepare(self, prompt: Prompt) -> PreparedPrompt:
-        if isinstance(prompt, Tokens):
-            check_ids(prompt.ids, self._model.vocabulary_size)
         prepared = self._model.prepare(prompt)
-        if not prepared.tokens:
-            raise InferenceError(
-                ErrorKind.INVALID_INPUT, "the prompt is empty; give the model something to continue"
-            )
         if prepared.length > (limit := self._limits.max_input_tokens):
             images = (
                 f", {prepared.image_tokens} of them for images" if prepared.image_tokens else ""
@@ -114,12 +94,6 @@ class Intake:
                 f"{limit} (`max_input_tokens`); shorten it",
             )
         return prepared
-
-    def _table(self, tenant: str, prompt: PreparedPrompt) -> PageTable:
-        """Scoped by tenant, so that nobody learns another's prompt from how fast theirs runs."""
-        if not self._model.runner.pages_hold_all_state:
-            return PageTable(None)
-        return PageTable((tenant, None if prompt.attachment is None else prompt.attachment.digest))
 
     def _grammar(self, request: GenerateRequest) -> "Grammar | None":
         if request.options.constraint is None:
@@ -143,10 +117,6 @@ class Intake:
 
     @cached_property
     def _spellings(self) -> Spellings:
-        tokenizer = self._model.tokenizer
-        return Spellings(
-            [
-                b"" if id in tokenizer.special_ids else tokenizer.token_bytes(id)
-                for id in range(self._model.vocabulary_size)
-            ]
-        )
+        tokenizer, ids = self._model.tokenizer, range(self._model.vocabulary_size)
+        special = tokenizer.special_ids
+        return Spellings([b"" if id in special else tokenizer.token_bytes(id) for id in ids])

@@ -1,16 +1,19 @@
 """The two things that a generator does with a sequence: continue it, or answer a query on it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
+from wasmllm.engine.continuation import Continuation, describe
 from wasmllm.engine.events import READ_AHEAD_TOKENS, Ending, Progress
-from wasmllm.engine.output import Output, describe
-from wasmllm.engine.sampling import Logits, best_tokens, log_normaliser
 from wasmllm.engine.scheduler import Sequence
 from wasmllm.engine.speculation import PromptLookup
 from wasmllm.inference import Answer, Chunk, Evaluation, Outcome, Query, Usage
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.runners.protocol import Attachment
+from wasmllm.runners.protocol import Attachment, Pick, Picked
+
+Reading = Generator[list[Pick], list[Picked], list[Progress | Ending]]
+"""Yields picks and is sent their answers, until it returns its news."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -18,6 +21,7 @@ class Job(Sequence, ABC):
     number: int
     """Of the request, which may have several jobs."""
     attachment: Attachment | None = None
+    adapter: str | None = None
     done: bool = False
 
     def draft(self, limit: int) -> list[int]:
@@ -28,13 +32,13 @@ class Job(Sequence, ABC):
         """The reader has taken this many more tokens."""
 
     @abstractmethod
-    def take(self, logits: Logits, draft: list[int]) -> list[Progress | Ending]:
+    def read(self, rows: range, draft: Iterable[int]) -> Reading:
         """Use the rows of logits from `wanted_from` on, and move it past those that were valid."""
 
 
 @dataclass(eq=False, kw_only=True)
 class GenerateJob(Job):
-    output: Output
+    output: Continuation
     prompt_tokens: int
     lookup: PromptLookup | None
     unread: int = 0
@@ -53,18 +57,20 @@ class GenerateJob(Job):
         self.unread -= tokens
         self.paused = self.unread >= READ_AHEAD_TOKENS
 
-    def take(self, logits: Logits, draft: list[int]) -> list[Progress | Ending]:
+    def read(self, rows: range, draft: Iterable[int]) -> Reading:
         chunks = []
-        for row, guess in zip(logits, [*draft, None], strict=True):
-            chunks.append(self.output.next(row, self.tokens))
+        for row, guess in zip(rows, [*draft, None], strict=True):
+            # Masks and penalties depend on the token before, so each is asked for in its turn.
+            [picked] = yield [self.output.ask(row, self.tokens)]
+            chunks.append(self.output.take(picked))
             self.tokens += chunks[-1].tokens
             if self.output.finish_reason or self.tokens[-1] != guess:
                 break
-        if draft and self.lookup:
+        if len(rows) > 1 and self.lookup:
             self.lookup.report(len(chunks) - 1)
         self.wanted_from += len(chunks)
         self.acknowledge(-len(chunks))
-        progress = Progress(Chunk.join(chunks), self.usage)
+        progress = Progress(Chunk.join(chunks) if len(chunks) > 1 else chunks[0], self.usage)
         if self.output.finish_reason is None:
             return [progress]
         self.done = True
@@ -89,19 +95,17 @@ class QueryJob(Job):
     logprobs: list[float] = field(default_factory=list)
     brief: bool = True
 
-    def take(self, logits: Logits, draft: list[int]) -> list[Progress | Ending]:
-        for row in logits:
-            self.wanted_from += 1
-            if self.wanted_from == len(self.tokens):
-                return self._answer(row)
-            self.logprobs.append(float(row[self.tokens[self.wanted_from]]) - log_normaliser(row))
-        return []
-
-    def _answer(self, row: Logits) -> list[Progress | Ending]:
-        self.done = True
-        best = best_tokens(row, self.query.candidates).tolist()
+    def read(self, rows: range, draft: Iterable[int]) -> Reading:
+        following = self.tokens[self.wanted_from + 1 : self.wanted_from + 1 + len(rows)]
+        picks = [Pick(row, token, 0) for row, token in zip(rows, following, strict=False)]
+        self.wanted_from += len(rows)
+        self.done = self.wanted_from == len(self.tokens)
+        picked = yield [*picks, Pick(rows[-1], None, self.query.candidates)] if self.done else picks
+        self.logprobs += (scored.logprobs[0] for scored in picked[: len(picks)])
+        if not self.done:
+            return []
         answers = self.answers.by_index
-        answers[self.index] = Answer(describe(self.model.tokenizer, row, best), (*self.logprobs,))
+        answers[self.index] = Answer(describe(self.model.tokenizer, picked[-1]), (*self.logprobs,))
         if len(answers) < self.answers.expected:
             return []
         ordered = tuple(answers[index] for index in range(len(answers)))

@@ -48,7 +48,7 @@ def resolve_limits(settings: ModelSettings, model: GeneratorModel) -> GeneratorL
             f"`max_input_tokens` is {prompt}, but the model's context holds {total} with the "
             "answer; lower it"
         )
-    prefill = CPU_PREFILL_TOKENS if model.kv_memory is None else ACCELERATOR_PREFILL_TOKENS
+    prefill = CPU_PREFILL_TOKENS if model.runner.free_memory is None else ACCELERATOR_PREFILL_TOKENS
     return GeneratorLimits(
         max_input_tokens=prompt,
         max_total_tokens=total,
@@ -61,6 +61,6 @@ def resolve_limits(settings: ModelSettings, model: GeneratorModel) -> GeneratorL
 def _kv_budget(settings: ModelSettings, model: GeneratorModel, full_context_bytes: int) -> int:
     if settings.kv_cache_mib is not None:
         return settings.kv_cache_mib * _MIB
-    if model.kv_memory is not None:
-        return model.kv_memory // 2
+    if model.runner.free_memory is not None:
+        return model.runner.free_memory // 2
     return min(usable_memory() // 4, max(_USUAL_KV_BYTES, full_context_bytes))

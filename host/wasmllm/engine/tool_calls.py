@@ -7,7 +7,6 @@ import secrets
 from llguidance import LLTokenizer
 
 from wasmllm.engine.grammar import Grammar, json_rule, literal
-from wasmllm.engine.sampling import Logits
 from wasmllm.engine.stops import StopFinder
 from wasmllm.inference import Chat, ToolCall
 from wasmllm.models.generator import GeneratorModel
@@ -40,9 +39,8 @@ class ToolCalls:
     def finished(self) -> bool:
         return self._grammar.finished
 
-    def mask(self, logits: Logits) -> None:
-        if self.calling:
-            self._grammar.mask(logits)
+    def allowed(self) -> bytes | None:
+        return self._grammar.allowed() if self.calling else None
 
     def push(self, token: int, text: str) -> str:
         """Take a token and the text that it settled; return the part that is no call."""

@@ -17,22 +17,15 @@ from wasmllm.engine import messages
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
-from wasmllm.engine.intake import check_ids
 from wasmllm.engine.lanes import Lanes
 from wasmllm.engine.limits import resolve_limits
-from wasmllm.errors import ErrorKind, InferenceError, WasmllmError, unexpected
-from wasmllm.inference import (
-    Chat,
-    DetokenizeRequest,
-    Ending,
-    EvaluateRequest,
-    Request,
-    TokenizeRequest,
-)
+from wasmllm.errors import WasmllmError, unexpected
+from wasmllm.inference import DetokenizeRequest, Ending, EvaluateRequest, Request, TokenizeRequest
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.models.loading import load_model
+from wasmllm.models.translation import translate
 
 log = logging.getLogger("wasmllm.worker")
 
@@ -147,7 +140,7 @@ class _Worker:
             return
         try:
             if isinstance(request, TokenizeRequest | DetokenizeRequest):
-                self._inbox.put(_Answered(number, _translate(self._model, request)))
+                self._inbox.put(_Answered(number, translate(self._model, request)))
             else:
                 self._inbox.put(_Prepared(number, self._engine.prepare(number, request)))
         except BaseException as error:  # A panic in a Rust library is no Exception.
@@ -176,24 +169,6 @@ def _engine_for(model: GeneratorModel | EncoderModel, load: messages.Load) -> En
         return EncoderEngine(model, load.settings, load.weights)
     limits = resolve_limits(load.settings, model)
     return GeneratorEngine(model, limits, load.weights, speculate=load.settings.speculation)
-
-
-def _translate(
-    model: GeneratorModel | EncoderModel, request: TokenizeRequest | DetokenizeRequest
-) -> tuple[int, ...] | str:
-    tokenizer = model.tokenizer
-    if isinstance(request, DetokenizeRequest):
-        size = model.vocabulary_size if isinstance(model, GeneratorModel) else 0
-        check_ids(request.tokens, max(size, tokenizer.raw.get_vocab_size()))
-        return tokenizer.decode(list(request.tokens))
-    if not isinstance(request.prompt, Chat):
-        encode = tokenizer.encode_fragment if request.fragment else tokenizer.encode
-        return tuple(encode(request.prompt.text))
-    if isinstance(model, EncoderModel):
-        raise InferenceError(
-            ErrorKind.UNSUPPORTED, f"`{request.model}` is an encoder and has no chat template"
-        )
-    return model.prepare(request.prompt).tokens
 
 
 def main() -> None:

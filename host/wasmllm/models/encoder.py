@@ -83,10 +83,6 @@ class EncoderModel:
 
     def prepare(self, texts: Sequence[str]) -> list[tuple[EncoderInput, bool]]:
         """Each text's input, and whether it was cut. Safe to call from many threads."""
-        if self.reranks:
-            raise InferenceError(
-                ErrorKind.UNSUPPORTED, "this model reranks; use an embedding model for embeddings"
-            )
         return [
             (self._checked(self._frame.around(self._cut(ids, self._room))), len(ids) > self._room)
             for ids in self._encode([self._prompt + text for text in texts])
@@ -96,10 +92,6 @@ class EncoderModel:
         self, query: str, documents: Sequence[str]
     ) -> list[tuple[EncoderInput, bool]]:
         """Where a pair is too long, the longer of its two texts is cut first."""
-        if not self.reranks:
-            raise InferenceError(
-                ErrorKind.UNSUPPORTED, "this model gives embeddings; use a cross-encoder to rerank"
-            )
         first, *others = self._encode([self._prompt + query, *documents])
         prepared = []
         for second in others:

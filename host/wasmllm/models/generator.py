@@ -1,17 +1,15 @@
 """A model that continues text: its runner, and the way from a prompt to its tokens."""
 
 import functools
-import hashlib
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.inference import Chat, Image, Prompt, Text, Tokens
-from wasmllm.runners.protocol import Attachment, Runner
+from wasmllm.runners.protocol import Attachment, Runner, SourceText
 from wasmllm.store.directory import ModelDirectory
-from wasmllm.text.tokenizer import Tokenizer
+from wasmllm.text.tokenizer import Tokenizer, check_ids
 from wasmllm.text.tools import ToolSyntax
 
 if TYPE_CHECKING:
@@ -35,18 +33,6 @@ class PreparedPrompt:
     image_tokens: int = 0
 
 
-@dataclass(eq=False)
-class SourceText:
-    """What an encoder-decoder reads. Its runner keeps the encoded form in `encoded`."""
-
-    tokens: tuple[int, ...]
-    encoded: Any = None
-
-    @functools.cached_property
-    def digest(self) -> bytes:
-        return hashlib.sha256(array("I", self.tokens)).digest()
-
-
 class GeneratorModel:
     def __init__(
         self,
@@ -54,24 +40,18 @@ class GeneratorModel:
         tokenizer: Tokenizer,
         runner: Runner,
         description: str,
-        vocabulary_size: int,
-        *,
-        kv_memory: int | None = None,
         image_reader: "ImageReader | None" = None,
     ) -> None:
         self.directory = directory
         self.tokenizer = tokenizer
         self.runner = runner
         self.description = description
-        self.vocabulary_size = vocabulary_size
-        """The width of the logits, which may be more or less than the tokenizer has tokens."""
-        self.kv_memory = kv_memory
-        """Free bytes on an accelerator; None on a CPU."""
+        self.vocabulary_size = size = runner.vocabulary_size
         self.context_length = directory.context_length or DEFAULT_CONTEXT_LENGTH
         self._image_reader = image_reader
         generation = directory.settings("generation_config.json")
         self.end_tokens = frozenset(
-            id for id in _end_tokens(directory, generation, tokenizer) if 0 <= id < vocabulary_size
+            id for id in _end_tokens(directory, generation, tokenizer) if 0 <= id < size
         )
         self._decoder_start = _decoder_start(directory, generation)
 
@@ -117,12 +97,7 @@ class GeneratorModel:
     def _from_tokens(self, ids: Sequence[int]) -> PreparedPrompt:
         if not ids:
             raise InferenceError(ErrorKind.INVALID_INPUT, "the prompt is empty; send some text")
-        if (id := min(ids)) < 0 or (id := max(ids)) >= self.vocabulary_size:
-            raise InferenceError(
-                ErrorKind.INVALID_INPUT,
-                f"token {id} is not in this model's vocabulary; use ids from 0 to "
-                f"{self.vocabulary_size - 1}",
-            )
+        check_ids(ids, self.vocabulary_size)
         if self._decoder_start:
             return PreparedPrompt(self._decoder_start, SourceText(tuple(ids)), len(ids))
         return PreparedPrompt(tuple(ids), None, len(ids))

@@ -7,8 +7,8 @@ from typing import Literal
 from wasmllm.config.compute import RemoteCompute, RemoteServer
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
-from wasmllm.runners import native
 from wasmllm.runners.choice import TorchChoice, a_worker_would_see_gpu, choose
+from wasmllm.runners.native.packed import prune_cache
 from wasmllm.store.catalog import Catalog, ModelSource
 from wasmllm.store.directory import Kind, read_directory
 
@@ -103,7 +103,7 @@ def remove(config: RuntimeConfig, name: str) -> Path:
         return target
     if not hub.abandon(target) | hub.remove(target):
         raise ModelError(f"{name!r} has not been downloaded, so there is nothing to remove")
-    native.prune_cache()
+    prune_cache()
     return target
 
 

@@ -6,9 +6,9 @@ from wasmllm.config.models import Precision
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners import native
-from wasmllm.runners.choice import NativeChoice, TorchChoice, choose
+from wasmllm.runners.choice import NativeChoice, choose
 from wasmllm.store.catalog import ModelSource
-from wasmllm.store.directory import ModelDirectory, read_directory
+from wasmllm.store.directory import read_directory
 from wasmllm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,29 +27,21 @@ def load_model(source: ModelSource, precision: Precision, threads: int) -> Model
     choice = choose(directory, precision)
     tokenizer = Tokenizer(directory)
     if isinstance(choice, NativeChoice):
-        return _load_native(directory, tokenizer, choice, threads)
+        if choice.kv_cache_dtype is None:
+            encoder = native.load_encoder(directory, choice.quantize, threads)
+            return EncoderModel(directory, tokenizer, encoder, str(choice))
+        generator = native.load_generator(
+            directory, choice.quantize, choice.kv_cache_dtype, threads
+        )
+        return GeneratorModel(directory, tokenizer, generator, str(choice))
     if choice.why_not_native:
         level = logging.WARNING if choice.lacks_kernels else logging.INFO
         logger.log(level, "%s runs through torch, more slowly: %s", source, choice.why_not_native)
-    return _load_torch(directory, tokenizer, choice, threads)
-
-
-def _load_native(
-    directory: ModelDirectory, tokenizer: Tokenizer, choice: NativeChoice, threads: int
-) -> Model:
-    if choice.kv_cache_dtype is None:
-        encoder = native.load_encoder(directory, choice.quantize, threads)
-        return EncoderModel(directory, tokenizer, encoder, str(choice))
-    runner = native.load_generator(directory, choice.quantize, choice.kv_cache_dtype, threads)
-    return GeneratorModel(directory, tokenizer, runner, str(choice), directory.vocabulary_size)
-
-
-def _load_torch(
-    directory: ModelDirectory, tokenizer: Tokenizer, choice: TorchChoice, threads: int
-) -> Model:
     from wasmllm.runners import torch
 
     if directory.kind == "generator":
-        return torch.load_generator(directory, tokenizer, choice, threads)
-    encoder = torch.load_encoder(directory, choice, threads)
-    return EncoderModel(directory, tokenizer, encoder, str(choice))
+        runner, image_reader = torch.load_generator(directory, choice, threads)
+        return GeneratorModel(directory, tokenizer, runner, str(choice), image_reader)
+    return EncoderModel(
+        directory, tokenizer, torch.load_encoder(directory, choice, threads), str(choice)
+    )

@@ -95,9 +95,10 @@ def verify(source: ModelSource, precision: Precision, threads: int) -> Verdict:
         compare = _compare_scores if model.reranks else _compare_vectors
     del model  # The reference needs the memory.
     reference = load_model(source, REFERENCE, threads)
-    expected = (
-        _whole_logits(reference) if isinstance(reference, GeneratorModel) else _encode(reference)[0]
-    )
+    if isinstance(reference, GeneratorModel):
+        expected = np.asarray(reference.runner.forward([_sample(reference)]))
+    else:
+        expected, _ = _encode(reference)
     return Verdict(description, [*compare(actual, expected, coarse), *speeds], packed, damaged)
 
 
@@ -113,10 +114,6 @@ def _sample(model: GeneratorModel) -> Step:
     return Step(0, tokens, 0, pages, len(tokens), prompt.attachment)
 
 
-def _whole_logits(model: GeneratorModel) -> Array:
-    return model.runner.forward([_sample(model)])
-
-
 def _generate(model: GeneratorModel) -> tuple[Array, list[Figure]]:
     """Logits from a prefill and then single steps, as in serving, and the speed of each."""
     whole = _sample(model)
@@ -124,7 +121,7 @@ def _generate(model: GeneratorModel) -> tuple[Array, list[Figure]]:
 
     def run(start: int, end: int, logits: int) -> Array:
         step = Step(0, whole.tokens[start:end], start, whole.pages, logits, whole.attachment)
-        return model.runner.forward([step]).copy()
+        return np.array(model.runner.forward([step]))
 
     prefilled = run(0, split, split)
     _, prefill_seconds = _timed(lambda: run(0, split, 1))

@@ -10,6 +10,7 @@ from typing import Literal
 
 from wasmllm.config.models import Precision
 from wasmllm.errors import ModelError
+from wasmllm.kernels.library import instruction_set
 from wasmllm.runners import native
 from wasmllm.store.directory import ModelDirectory
 
@@ -25,7 +26,7 @@ class NativeChoice:
 
     def __str__(self) -> str:
         cache = f", {self.kv_cache_dtype} KV" if self.kv_cache_dtype else ""
-        return f"native {self.quantize} on cpu ({native.instruction_set()}){cache}"
+        return f"native {self.quantize} on cpu ({instruction_set()}){cache}"
 
 
 @dataclass(frozen=True, slots=True)

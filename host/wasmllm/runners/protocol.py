@@ -1,14 +1,21 @@
 """What the engine asks of a model's arithmetic. There is a native and a transformers runner."""
 
-from collections.abc import Sequence
+import functools
+import hashlib
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from wasmllm.inference import Options
 
 PAGE_SIZE = 16
 """Tokens in a page of KV. Position `p` is slot `p % PAGE_SIZE` of `pages[p // PAGE_SIZE]`."""
+
+Ids = NDArray[np.intp]
 
 
 class Attachment(Protocol):
@@ -20,6 +27,18 @@ class Attachment(Protocol):
     @property
     def digest(self) -> bytes:
         """Equal tokens have equal KV only when their attachments have equal digests."""
+
+
+@dataclass(eq=False)
+class SourceText:
+    """What an encoder-decoder reads. Its runner keeps the encoded form in `encoded`."""
+
+    tokens: tuple[int, ...]
+    encoded: Any = None
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(array("I", self.tokens)).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,35 +54,73 @@ class Step:
     logits: int
     """For how many of the last tokens logits are wanted."""
     attachment: Attachment | None = None
+    adapter: str | None = None
+    """The name of the weights to add to the model's own. It may differ within a batch."""
+
+
+class Sampling(NamedTuple):
+    """All that decides one token, beside the logits. A runner keeps no state for it."""
+
+    options: Options
+    bias: tuple[Ids, NDArray[np.float32]]
+    history: Sequence[int]
+    counts: Mapping[int, int]
+    """How often each token has been generated."""
+    draw: float | None
+    """A random number in [0, 1), or None for the best token."""
+    allowed: Sequence[bytes]
+    """Masks with a bit for each token, lowest first. A token must be in all of them."""
+    banned: Sequence[Ids]
+
+
+class Pick(NamedTuple):
+    """What is wanted of one row of logits. A tuple, for speed: one is made for every token."""
+
+    row: int
+    token: Sampling | int | None
+    """One to choose, or to score."""
+    alternatives: int | None
+    """How many of the likeliest tokens to add. None asks for no log-probabilities at all."""
+
+
+class Picked(NamedTuple):
+    """The pick's token, if any, and then the alternatives, scored before masks and penalties."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float] = ()
 
 
 class Runner(Protocol):
-    """A generator's forward pass and its KV storage. Called from one thread."""
+    """A generator's forward pass, its KV storage and its choice of tokens. For one thread."""
 
-    @property
-    def page_bytes(self) -> int: ...
-
-    @property
-    def pages_hold_all_state(self) -> bool:
-        """False for recurrent models: steps then come in order from 0, and share no pages."""
-
-    @property
-    def batch_invariant(self) -> bool:
-        """Whether logits have the same bits whatever the batch, chunking and thread count."""
+    page_bytes: int
+    vocabulary_size: int
+    """The width of the logits, which may be more or less than the tokenizer has tokens."""
+    free_memory: int | None
+    """Bytes left on an accelerator. None if it shares the machine's memory, or does not tell."""
+    pages_hold_all_state: bool
+    """False for recurrent models: steps then come in order from 0, and share no pages."""
+    batch_invariant: bool
+    """Whether logits have the same bits whatever the batch, chunking and thread count."""
 
     def reserve(self, pages: int) -> None:
         """Called once. Memory is taken only as pages are first written; low ids are used first."""
 
-    def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:
+    def forward(self, steps: Sequence[Step]) -> ArrayLike:
         """Store the steps' KV and return their wanted logits, in order: [rows, vocabulary].
 
-        The caller may write to the result, which is valid until the next call.
+        They are valid until the next call, and may stay on a device: the engine only hands them
+        to `pick`. Whoever must see them uses `np.array`.
         """
+
+    def pick(self, logits: Any, picks: Sequence[Pick], /) -> list[Picked | Exception]:
+        """Answer each pick, or give its fault. A row is picked from once, and may be spoilt."""
 
     def copy_page(self, source: int, target: int) -> None: ...
 
     def release(self, sequence: int) -> None:
         """Drop whatever is kept for a sequence outside its pages."""
+        return
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,12 @@ MAX_TEXT_BYTES = 256 << 20
 
 LFS_POINTER = b"version https://git-lfs"
 REFETCH = "fetch the model again with `wasmllm models pull`, or copy the file again"
+SHOWN_ERROR_LENGTH = 400
+
+
+def one_line(error: Exception) -> str:
+    """What a library said of a model's files, fit to stand in a message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:SHOWN_ERROR_LENGTH]}"
 
 
 def read_text(path: Path) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -45,16 +45,33 @@ class StoredTensor:
     offset: int
     """From the start of the file."""
 
-    def read(self) -> NDArray[np.float32]:
-        """The whole tensor in float32. The safetensors library needs torch for bfloat16."""
+    @property
+    def number_type(self) -> np.dtype[Any]:
+        """bfloat16 is held as its bits: the safetensors library would need torch for it."""
         if self.dtype not in _FLOATS:
             raise ModelError(f"{self.file} holds {self.dtype} weights; use a floating-point copy")
-        data = np.fromfile(
-            self.file, _FLOATS[self.dtype], math.prod(self.shape), offset=self.offset
-        )
+        return np.dtype(_FLOATS[self.dtype])
+
+    def read_raw(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows as stored. They are read and not mapped, so that they never count as our memory."""
+        columns, number = math.prod(self.shape[1:]), self.number_type
+        count = (min(stop, self.shape[0]) - start) * columns
+        offset = self.offset + start * columns * number.itemsize
+        if (data := np.fromfile(self.file, number, count, offset=offset)).size < count:
+            raise ModelError(f"{self.file} was cut short while it was being read; {REFETCH}")
+        return data.reshape(-1, columns)
+
+    def read(self) -> NDArray[np.float32]:
+        values = np.empty(self.shape, np.float32)
+        self.read_into(values)
+        return values
+
+    def read_into(self, rows: NDArray[np.float32], start: int = 0) -> None:
+        raw = self.read_raw(start, start + len(rows)).reshape(rows.shape)
         if self.dtype == "BF16":
-            data = (data.astype(np.uint32) << 16).view(np.float32)
-        return data.astype(np.float32, copy=False).reshape(self.shape)
+            np.left_shift(raw, 16, out=rows.view(np.uint32), dtype=np.uint32)
+        else:
+            rows[:] = raw
 
 
 def find_weight_files(directory: Path) -> tuple[Path, ...]:

@@ -1,10 +1,10 @@
-"""A model's tokenizer, on the `tokenizers` library alone."""
+"""A model's tokenizer, on the `tokenizers` library."""
 
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tokenizers
@@ -12,7 +12,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.store.directory import ModelDirectory
-from wasmllm.store.files import REFETCH, is_present, read_text
+from wasmllm.store.files import REFETCH, is_present, one_line, read_text
 
 _OLDER_FILES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
@@ -135,6 +135,15 @@ class Tokenizer:
         }
 
 
+def check_ids(ids: Collection[int], vocabulary_size: int) -> None:
+    for id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= id < vocabulary_size:
+            raise InferenceError(
+                ErrorKind.INVALID_INPUT,
+                f"this model has no token {id}; use ids from 0 to {vocabulary_size - 1}",
+            )
+
+
 @contextlib.contextmanager
 def _valid_unicode() -> Iterator[None]:
     try:
@@ -153,11 +162,20 @@ def _open(directory: ModelDirectory) -> tokenizers.Tokenizer:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"{file} is not a valid tokenizer ({error}); {REFETCH}") from None
-    if any((directory.path / name).exists() for name in _OLDER_FILES):
-        from wasmllm.runners.torch.checkpoint import convert_tokenizer
+    if not any((directory.path / name).exists() for name in _OLDER_FILES):
+        raise ModelError(f"{directory.path} has no tokenizer.json; {REFETCH}")
+    import transformers  # It takes seconds, and only models from before tokenizer.json need it.
 
-        return convert_tokenizer(directory)
-    raise ModelError(f"{directory.path} has no tokenizer.json; {REFETCH}")
+    try:
+        converted: tokenizers.Tokenizer = transformers.AutoTokenizer.from_pretrained(
+            directory.path, local_files_only=True, trust_remote_code=False
+        ).backend_tokenizer
+    except Exception as error:
+        raise ModelError(
+            f"{directory.path} has no tokenizer.json, and its older tokenizer files could not be "
+            f"converted ({one_line(error)}); add the model's tokenizer.json"
+        ) from None
+    return converted
 
 
 def _content(token: object) -> str | None:

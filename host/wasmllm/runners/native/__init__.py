@@ -5,25 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from wasmllm.errors import ModelError
-from wasmllm.kernels.library import Kernels, instruction_set, load_library
+from wasmllm.kernels.library import Kernels, load_library
 from wasmllm.runners.native import bert, llama
 from wasmllm.runners.native.checkpoint import Checkpoint, Uncovered
-from wasmllm.runners.native.graph import Graph
-from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path, prune_cache
+from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path
+from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.native.runners import NativeEncoder, NativeGenerator
 from wasmllm.runners.native.weights import Measured
 from wasmllm.store.directory import ModelDirectory
-
-__all__ = [
-    "damaged",
-    "instruction_set",
-    "load_encoder",
-    "load_generator",
-    "packed_file",
-    "prune_cache",
-    "unavailable",
-    "uncovered",
-]
 
 Quantize = Literal["int8", "int4"]
 _BITS = {"int4": 4, "int8": 8, "float16": 16}
@@ -76,11 +65,11 @@ def damaged(directory: ModelDirectory, quantize: Quantize, threads: int) -> str 
 
 def _open(
     directory: ModelDirectory, quantize: Quantize, threads: int
-) -> tuple[Graph, PackedWeights, Kernels]:
-    graph = _describe(directory, quantize)
+) -> tuple[Plan, PackedWeights, Kernels]:
+    plan = _describe(directory, quantize)
     kernels = Kernels(threads)
     measure = functools.partial(_measure, directory, quantize, kernels)
-    return graph, open_packed(directory, graph.weights, quantize, kernels, measure), kernels
+    return plan, open_packed(directory, plan.weights, quantize, kernels, measure), kernels
 
 
 def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) -> Measured:
@@ -91,13 +80,13 @@ def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) ->
     return measure_inputs(directory, _describe(directory, "int8"), kernels)
 
 
-def _describe(directory: ModelDirectory, quantize: Quantize) -> Graph:
+def _describe(directory: ModelDirectory, quantize: Quantize) -> Plan:
     checkpoint = Checkpoint(directory)
     if directory.model_type in llama.FAMILY and directory.kind == "generator":
-        graph = llama.describe(checkpoint, directory.model_type, _BITS[quantize])
+        result = llama.describe(checkpoint, directory.model_type, _BITS[quantize])
     elif directory.model_type == "bert" and directory.kind != "generator":
-        graph = bert.describe(checkpoint, directory.kind == "reranker", _BITS[quantize])
+        result = bert.describe(checkpoint, directory.kind == "reranker", _BITS[quantize])
     else:
         raise Uncovered(f"there is no native {directory.kind} of type `{directory.model_type}`")
     checkpoint.check_all_read()
-    return graph
+    return Plan(result)

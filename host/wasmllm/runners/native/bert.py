@@ -1,11 +1,11 @@
 """BERT, as an encoder or with a sequence classification head."""
 
 from wasmllm.kernels.interface import Activation, RowKey
+from wasmllm.runners.native import graph
 from wasmllm.runners.native.checkpoint import Checkpoint
-from wasmllm.runners.native.graph import Floats, Graph, Heads
 
 
-def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> Graph:
+def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> graph.Value:
     config, tensor = checkpoint.config, checkpoint.tensor
     hidden, inner = config.size("hidden_size", 768), config.size("intermediate_size", 3072)
     layers, count = config.size("num_hidden_layers", 12), config.size("num_attention_heads", 12)
@@ -16,59 +16,46 @@ def describe(checkpoint: Checkpoint, classifies: bool, bits: int) -> Graph:
     config.expect(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     config.flag("tie_word_embeddings")  # Concerns only the masked language model's head.
     root = "bert." if "bert.embeddings.word_embeddings.weight" in checkpoint else ""
+    checkpoint.skip(r"(bert\.)?(pooler\..*|embeddings\.(position|token_type)_ids)|cls\..*")
 
-    graph = Graph(Heads(count, count, hidden // count), bits)
-    stream = graph.floats(hidden)
-    normed = graph.blocks(hidden, refined=True)
-    activated = graph.blocks(inner, refined=True)
-    projections = graph.floats(3 * hidden)
-    attended = graph.floats(hidden), graph.blocks(hidden)
+    def embed(name: str, key: RowKey, rows: int) -> graph.Value:
+        return graph.lookup(tensor(f"{root}embeddings.{name}_embeddings.weight", rows, hidden), key)
 
-    def normalize(stream: Floats, name: str) -> None:
+    def norm(source: graph.Value, name: str) -> graph.Value:
         legacy = f"{name}.LayerNorm.gamma" in checkpoint
         weight, bias = (
             tensor(f"{name}.LayerNorm.{part}", hidden)
             for part in (("gamma", "beta") if legacy else ("weight", "bias"))
         )
-        graph.layer_norm(stream, weight, bias, epsilon, normed)
+        return graph.layer_norm(source, weight, bias, epsilon)
 
-    for name, key, rows in (
-        ("word", RowKey.TOKEN, config.size("vocab_size", 30522)),
-        ("token_type", RowKey.TOKEN_TYPE, config.size("type_vocab_size", 2)),
-        ("position", RowKey.POSITION, config.size("max_position_embeddings", 512)),
-    ):
-        graph.embed(tensor(f"{root}embeddings.{name}_embeddings.weight", rows, hidden), key, stream)
-    normalize(stream, f"{root}embeddings")
+    def linear(
+        source: graph.Value, size: int, *names: str, bits: int = bits, refined: bool = True
+    ) -> graph.Value:
+        layers = checkpoint.linear(source.size, [(name, size) for name in names], bias=True)
+        return graph.linear(source, *layers, bits, refined=refined)
 
+    stream = embed("word", RowKey.TOKEN, config.size("vocab_size", 30522))
+    types = embed("token_type", RowKey.TOKEN_TYPE, config.size("type_vocab_size", 2))
+    positions = embed("position", RowKey.POSITION, config.size("max_position_embeddings", 512))
+    stream = norm(graph.add(graph.add(stream, types), positions), f"{root}embeddings")
+    # Nothing outlives a layer, so they all use the same cache.
+    attention = graph.Attention(count, count, hidden // count, cache=0, causal=False)
     for layer in range(layers):
-        at = f"{root}encoder.layer.{layer}"
-        parts = [(f"{at}.attention.self.{part}", hidden) for part in ("query", "key", "value")]
-        graph.multiply(normed, *checkpoint.linear(hidden, parts, bias=True), projections)
-        # Nothing outlives a layer, so they all use the same cache.
-        graph.remember(projections, 0)
-        if classifies and layer == layers - 1:
-            stream = graph.keep_wanted(stream)
-        graph.attend(projections, 0, *attended, causal=False)
-        parts = [(f"{at}.attention.output.dense", hidden)]
-        graph.multiply_add(attended[1], *checkpoint.linear(hidden, parts, bias=True), stream)
-        normalize(stream, f"{at}.attention.output")
+        at, narrows = f"{root}encoder.layer.{layer}", classifies and layer == layers - 1
+        parts = (f"{at}.attention.self.{part}" for part in ("query", "key", "value"))
+        attended = graph.attend(linear(stream, hidden, *parts), attention, only_wanted=narrows)
+        stream = graph.wanted(stream) if narrows else stream
+        change = linear(attended, hidden, f"{at}.attention.output.dense", refined=False)
+        stream = norm(graph.add(stream, change), f"{at}.attention.output")
 
-        parts = [(f"{at}.intermediate.dense", inner)]
-        graph.multiply(normed, *checkpoint.linear(hidden, parts, bias=True), activated, activation)
-        parts = [(f"{at}.output.dense", hidden)]
-        graph.multiply_add(activated, *checkpoint.linear(inner, parts, bias=True), stream)
-        normalize(stream, f"{at}.output")
+        activated = graph.activate(linear(stream, inner, f"{at}.intermediate.dense"), activation)
+        change = linear(activated, hidden, f"{at}.output.dense")
+        stream = norm(graph.add(stream, change), f"{at}.output")
 
-    if classifies:
-        names = config.get("id2label")
-        labels = len(names) if isinstance(names, dict) else config.size("num_labels", 2)
-        graph.bits = 8
-        pooled = graph.blocks(hidden)
-        pooler = checkpoint.linear(hidden, [(f"{root}pooler.dense", hidden)], bias=True)
-        graph.multiply(normed, *pooler, pooled, Activation.TANH)
-        classifier = checkpoint.linear(hidden, [("classifier", labels)], bias=True)
-        graph.multiply(pooled, *classifier, graph.result(labels))
-    else:
-        graph.copy(stream, graph.result(hidden))
-    checkpoint.skip(r"(bert\.)?(pooler\..*|embeddings\.(position|token_type)_ids)|cls\..*")
-    return graph
+    if not classifies:
+        return stream
+    names = config.get("id2label")
+    labels = len(names) if isinstance(names, dict) else config.size("num_labels", 2)
+    pooled = graph.activate(linear(stream, hidden, f"{root}pooler.dense", bits=8), Activation.TANH)
+    return linear(pooled, labels, "classifier", bits=8, refined=False)

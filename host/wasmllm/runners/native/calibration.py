@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from wasmllm.kernels.interface import BLOCK, RowKey
 from wasmllm.kernels.library import Kernels
-from wasmllm.runners.native.graph import Graph
+from wasmllm.runners.native.executable import Batch, Executable
 from wasmllm.runners.native.packed import pack_draft
-from wasmllm.runners.native.program import Batch, Program
+from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.native.weights import Measured
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.text.tokenizer import Tokenizer
@@ -30,23 +30,22 @@ _TEXTS = (
 )
 
 
-def measure_inputs(directory: ModelDirectory, graph: Graph, kernels: Kernels) -> Measured:
-    """`graph` is the model with 8 bits, whatever it is to be packed with."""
-    tokenizer, limits, batch = Tokenizer(directory), graph.table_rows, Batch()
+def measure_inputs(directory: ModelDirectory, plan: Plan, kernels: Kernels) -> Measured:
+    """`plan` is the model with 8 bits, whatever it is to be packed with."""
+    tokenizer, limits, batch = Tokenizer(directory), plan.table_rows, Batch()
     for text in _TEXTS:
-        tokens = tokenizer.encode_text(text, add_special_tokens=True).ids[
-            : limits.get(RowKey.POSITION)
-        ]
+        ids = tokenizer.encode_text(text, add_special_tokens=True).ids
+        tokens = ids[: limits.get(RowKey.POSITION)]
         if tokens and max(tokens) < limits[RowKey.TOKEN]:
             pages = range(len(batch.pages), len(batch.pages) + len(tokens))
             batch.add(tokens, 0, pages, range(1 if directory.kind == "reranker" else len(tokens)))
     if not batch.tokens:
         return {}
-    draft = pack_draft(graph.weights, kernels)
+    draft = pack_draft(plan.weights, kernels)
     rows = len(batch.tokens)
-    program = Program(graph, draft, kernels, rows=rows, pages=rows, cache_bits=16)
+    executable = Executable(plan, draft, kernels, rows=rows, pages=rows, cache_bits=16)
     measured = {}
-    for matrix, blocks in program.trace(batch):
+    for matrix, blocks in executable.trace(batch):
         measured[matrix.parts] = np.square(_unquantize(blocks) / draft.balance(matrix)).mean(axis=0)
         draft.evict()
     return measured

@@ -1,8 +1,8 @@
 """Llama, and its relatives Mistral, Qwen2 and Qwen3."""
 
 from wasmllm.kernels.interface import RowKey
+from wasmllm.runners.native import graph
 from wasmllm.runners.native.checkpoint import Checkpoint, Settings
-from wasmllm.runners.native.graph import Graph, Heads
 from wasmllm.runners.native.rope import read_rope
 
 FAMILY = {
@@ -14,72 +14,57 @@ FAMILY = {
 }
 
 
-def describe(checkpoint: Checkpoint, member: str, bits: int) -> Graph:
-    config, tensor, linear = checkpoint.config, checkpoint.tensor, checkpoint.linear
+def describe(checkpoint: Checkpoint, member: str, bits: int) -> graph.Value:
+    config, tensor = checkpoint.config, checkpoint.tensor
 
     def size(key: str, fallback: int | None = None) -> int:
         return config.size(key, fallback if key in config else FAMILY[member].get(key, fallback))
 
     hidden, inner = size("hidden_size", 4096), size("intermediate_size")
     vocabulary, layers = size("vocab_size"), size("num_hidden_layers", 32)
-    query_heads = size("num_attention_heads", 32)
-    heads = Heads(
-        queries=query_heads,
-        cached=size("num_key_value_heads", query_heads),
-        size=size("head_dim", hidden // query_heads),
-    )
-    query_size, key_size = heads.queries * heads.size, heads.cached * heads.size
+    heads = size("num_attention_heads", 32)
+    cached_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+    sizes = {"q": heads * head_size, "k": cached_heads * head_size, "v": cached_heads * head_size}
     epsilon = config.number("rms_norm_eps", 1e-6)
     activation = config.activation("hidden_act", "silu")
     attention_bias = member in ("llama", "qwen3") and config.flag("attention_bias")
     mlp_bias = member == "llama" and config.flag("mlp_bias")
     config.expect(attention_bias=attention_bias, mlp_bias=mlp_bias, use_mrope=False)
-    frequencies, rope_scale = read_rope(config, heads.size, size("max_position_embeddings", 2048))
+    angles = graph.angles(*read_rope(config, head_size, size("max_position_embeddings", 2048)))
 
-    graph = Graph(heads, bits)
-    stream = graph.floats(hidden)
-    normed = graph.blocks(hidden)
-    gated = graph.blocks(inner)
-    projections = graph.floats(query_size + 2 * key_size)
-    attended = graph.floats(query_size), graph.blocks(query_size)
+    def norm(source: graph.Value, name: str) -> graph.Value:
+        return graph.rms_norm(source, tensor(f"{name}.weight", hidden), epsilon)
+
+    def linear(source: graph.Value, at: str, bias: bool, **sizes: int) -> graph.Value:
+        parts = [(f"{at}.{part}_proj", size) for part, size in sizes.items()]
+        return graph.linear(source, *checkpoint.linear(source.size, parts, bias=bias), bits)
 
     embeddings = tensor("model.embed_tokens.weight", vocabulary, hidden)
-    graph.embed(embeddings, RowKey.TOKEN, stream)
-    angles = graph.angles(frequencies, rope_scale)
+    stream = graph.lookup(embeddings, RowKey.TOKEN)
     for layer, window in enumerate(_windows(config, member, layers)):
-        at = f"model.layers.{layer}"
+        at, last = f"model.layers.{layer}", layer == layers - 1
         attention, mlp = f"{at}.self_attn", f"{at}.mlp"
-        graph.rms_norm(stream, tensor(f"{at}.input_layernorm.weight", hidden), epsilon, normed)
-        sizes = {"q": query_size, "k": key_size, "v": key_size}
-        parts = [(f"{attention}.{part}_proj", size) for part, size in sizes.items()]
-        bias = attention_bias or member == "qwen2"
-        graph.multiply(normed, *linear(hidden, parts, bias=bias), projections)
+        shape = graph.Attention(heads, cached_heads, head_size, layer, causal=True, window=window)
+        normed = norm(stream, f"{at}.input_layernorm")
+        projections = linear(normed, attention, attention_bias or member == "qwen2", **sizes)
         norms = [
-            tensor(f"{attention}.{part}_norm.weight", heads.size)
+            tensor(f"{attention}.{part}_norm.weight", head_size)
             for part in ("qk" if member == "qwen3" else "")
         ]
-        graph.remember(projections, layer, angles, norms, epsilon)
-        if layer == layers - 1:
-            stream = graph.keep_wanted(stream)
-        graph.attend(projections, layer, *attended, causal=True, window=window)
-        parts = [(f"{attention}.o_proj", hidden)]
-        graph.multiply_add(attended[1], *linear(query_size, parts, bias=attention_bias), stream)
+        attended = graph.attend(projections, shape, angles, norms, epsilon, only_wanted=last)
+        stream = graph.wanted(stream) if last else stream
+        stream = graph.add(stream, linear(attended, attention, attention_bias, o=hidden))
 
-        weight = tensor(f"{at}.post_attention_layernorm.weight", hidden)
-        graph.rms_norm(stream, weight, epsilon, normed)
-        parts = [(f"{mlp}.gate_proj", inner), (f"{mlp}.up_proj", inner)]
-        graph.multiply(normed, *linear(hidden, parts, bias=mlp_bias), gated, activation, gated=True)
-        parts = [(f"{mlp}.down_proj", hidden)]
-        graph.multiply_add(gated, *linear(inner, parts, bias=mlp_bias), stream)
+        normed = norm(stream, f"{at}.post_attention_layernorm")
+        gate = graph.activate(linear(normed, mlp, mlp_bias, gate=inner), activation)
+        gated = graph.product(gate, linear(normed, mlp, mlp_bias, up=inner))
+        stream = graph.add(stream, linear(gated, mlp, mlp_bias, down=hidden))
 
-    # Errors in the output layer go straight into the logits, so it always has 8 bits.
-    graph.bits = 8
-    graph.rms_norm(stream, tensor("model.norm.weight", hidden), epsilon, normed)
     tied = config.flag("tie_word_embeddings") and "lm_head.weight" not in checkpoint
     head = embeddings if tied else tensor("lm_head.weight", vocabulary, hidden)
-    graph.multiply(normed, [head], [], graph.result(vocabulary))
     checkpoint.skip(r".*\.rotary_emb\.inv_freq")
-    return graph
+    # Errors in the output layer go straight into the logits, so it always has 8 bits.
+    return graph.linear(norm(stream, "model.norm"), [head], [], bits=8)
 
 
 def _windows(config: Settings, member: str, layers: int) -> list[int]:

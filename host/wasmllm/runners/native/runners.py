@@ -1,71 +1,50 @@
-"""The two runners. Each cuts its work into passes that fit the program's buffers."""
+"""The two runners. Each cuts its work into passes that fit the executable's buffers."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.kernels.interface import RowKey
 from wasmllm.kernels.library import Kernels
-from wasmllm.runners.native.graph import Graph
+from wasmllm.runners import sampling
+from wasmllm.runners.native.executable import Batch, Executable, cache_shape
 from wasmllm.runners.native.packed import PackedWeights
-from wasmllm.runners.native.program import Batch, Program, cache_shape
-from wasmllm.runners.protocol import EncoderInput, Step
+from wasmllm.runners.native.plan import Plan
+from wasmllm.runners.protocol import EncoderInput, Runner, Step
 
 PASS_ROWS = 512
 """Tokens in one call of the kernels. More would be no faster, and would take more memory."""
 
-KEPT_RESULT_BYTES = 32 << 20
-"""Results up to this size reuse one buffer, which saves a page fault for every 1,024 logits."""
 
-
-class _Results:
-    def __init__(self, width: int) -> None:
-        self._kept = np.empty((KEPT_RESULT_BYTES // (4 * width), width), np.float32)
-
-    def take(self, rows: int) -> NDArray[np.float32]:
-        if rows <= len(self._kept):
-            return self._kept[:rows]
-        return np.empty((rows, self._kept.shape[1]), np.float32)
-
-
-class NativeGenerator:
+class NativeGenerator(Runner):
     pages_hold_all_state = True
     batch_invariant = True
-    _program: Program
+    free_memory = None
+    pick = staticmethod(sampling.pick)
 
     def __init__(
-        self, graph: Graph, weights: PackedWeights, kernels: Kernels, cache_bits: int
+        self, plan: Plan, weights: PackedWeights, kernels: Kernels, cache_bits: int
     ) -> None:
-        self.page_bytes = math.prod(cache_shape(graph, cache_bits, pages=1))
-        self._parts = graph, weights, kernels
-        self._cache_bits = cache_bits
-        self._results = _Results(graph.output.size)
+        self.page_bytes = math.prod(cache_shape(plan, cache_bits, pages=1))
+        self.vocabulary_size = plan.result.size
+        self._build = partial(Executable, plan, weights, kernels, cache_bits=cache_bits)
 
     def reserve(self, pages: int) -> None:
-        self._program = Program(
-            *self._parts, rows=PASS_ROWS, pages=pages, cache_bits=self._cache_bits
-        )
+        self._executable = self._build(rows=PASS_ROWS, pages=pages)
 
     def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:
         if any(not 0 <= step.logits <= len(step.tokens) for step in steps):
             raise ValueError("a step wants more logits than it has tokens")
-        logits = self._results.take(sum(step.logits for step in steps))
-        done = 0
-        for batch in self._passes(steps):
-            self._program.run(batch, logits[done:])
-            done += batch.wanted
-        return logits
+        return self._executable.run(self._passes(steps), sum(step.logits for step in steps))
 
     def copy_page(self, source: int, target: int) -> None:
         # As single items in one dimension, which numpy copies without a buffer in between.
-        *_, pages, page_bytes = self._program.cache.shape
-        parts = self._program.cache.view(f"V{page_bytes}").reshape(-1, pages)
+        *_, pages, page_bytes = self._executable.cache.shape
+        parts = self._executable.cache.view(f"V{page_bytes}").reshape(-1, pages)
         parts[:, target] = parts[:, source]
-
-    def release(self, sequence: int) -> None:
-        """Nothing is kept outside the pages."""
 
     @staticmethod
     def _passes(steps: Sequence[Step]) -> Iterator[Batch]:
@@ -86,22 +65,17 @@ class NativeGenerator:
 class NativeEncoder:
     """Texts lie end to end, with no padding."""
 
-    def __init__(self, graph: Graph, weights: PackedWeights, kernels: Kernels) -> None:
-        self._classifies = graph.selects
-        self._longest = graph.table_rows[RowKey.POSITION]
+    def __init__(self, plan: Plan, weights: PackedWeights, kernels: Kernels) -> None:
+        self._classifies = plan.result.only_wanted
+        self._longest = plan.table_rows[RowKey.POSITION]
         self._rows = max(PASS_ROWS, self._longest)
-        self._program = Program(
-            graph, weights, kernels, rows=self._rows, pages=self._rows, cache_bits=16
+        self._executable = Executable(
+            plan, weights, kernels, rows=self._rows, pages=self._rows, cache_bits=16
         )
-        self._results = _Results(graph.output.size)
 
     def forward(self, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
         lengths = [1 if self._classifies else len(text.tokens) for text in inputs]
-        rows = self._results.take(sum(lengths))
-        done = 0
-        for batch in self._passes(inputs):
-            self._program.run(batch, rows[done:])
-            done += batch.wanted
+        rows = self._executable.run(self._passes(inputs), sum(lengths))
         if self._classifies:
             return list(rows)
         ends = np.cumsum(lengths, dtype=int).tolist()

@@ -1,5 +1,6 @@
 """The forms that tensors take for the kernels, made a slab of rows at a time."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,13 +41,13 @@ class Table:
     @property
     def section_bytes(self) -> tuple[int, ...]:
         rows, columns = self.tensor.shape
-        return (rows * padded(columns) * _item_bytes(self.tensor),)
+        return (rows * padded(columns) * self.tensor.number_type.itemsize,)
 
     def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
         rows, columns = self.tensor.shape
         step = max(SLAB_VALUES // columns, 1)
         for start in range(0, rows, step):
-            slab = _read_raw(self.tensor, start, start + step)
+            slab = self.tensor.read_raw(start, start + step)
             yield (np.pad(slab, ((0, 0), (0, padded(columns) - columns))),)
 
 
@@ -148,22 +149,6 @@ def _relative(squares: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(np.maximum(squares / (np.median(squares) or squares.mean() or 1), 1e-3))
 
 
-def _item_bytes(tensor: StoredTensor) -> int:
-    return 4 if tensor.dtype == "F32" else 2
-
-
-def _read_raw(tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
-    """Rows as bits. They are read and not mapped, so that they never count as our memory."""
-    rows, columns = (*tensor.shape, 1)[:2]
-    count, size = (min(stop, rows) - start) * columns, _item_bytes(tensor)
-    data = np.fromfile(
-        tensor.file, f"<u{size}", count, offset=tensor.offset + start * columns * size
-    )
-    if data.size < count:
-        raise ModelError(f"{tensor.file} was cut short while it was being read; {REFETCH}")
-    return data.reshape(-1, columns)
-
-
 def _read_stacked(
     parts: tuple[StoredTensor, ...], start: int, stop: int, width: int
 ) -> NDArray[np.float32]:
@@ -173,11 +158,7 @@ def _read_stacked(
     for part in parts:
         first, last = max(start, top), min(stop, top + part.shape[0])
         if first < last:
-            raw = _read_raw(part, first - top, last - top)
-            target = result[first - start : last - start, : raw.shape[1]]
-            if part.dtype == "BF16":
-                np.left_shift(raw, 16, out=target.view(np.uint32), dtype=np.uint32)
-            else:
-                target[:] = raw.view(f"<f{raw.itemsize}")
+            columns = math.prod(part.shape[1:])
+            part.read_into(result[first - start : last - start, :columns], first - top)
         top += part.shape[0]
     return result

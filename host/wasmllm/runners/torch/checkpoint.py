@@ -8,20 +8,18 @@ import re
 from typing import Any
 
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 
 from wasmllm.errors import ModelError
 from wasmllm.runners.choice import TorchChoice
 from wasmllm.store.directory import ModelDirectory
-from wasmllm.store.files import REFETCH
+from wasmllm.store.files import REFETCH, SHOWN_ERROR_LENGTH, one_line
 
 _CODE = re.compile(r"^_|_implementation|^auto_map$|^transformers_weights$")
-_SHOWN_ERROR_LENGTH = 400
 
 
-def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
+def load_module(directory: ModelDirectory, choice: TorchChoice) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = _usable_device(choice.device)
@@ -61,29 +59,11 @@ def load_network(directory: ModelDirectory, choice: TorchChoice) -> Any:
         ) from None
 
 
-def convert_tokenizer(directory: ModelDirectory) -> tokenizers.Tokenizer:
-    """For a model from before `tokenizer.json`."""
-    try:
-        converted: tokenizers.Tokenizer = transformers.AutoTokenizer.from_pretrained(
-            directory.path, local_files_only=True, trust_remote_code=False
-        ).backend_tokenizer
-    except Exception as error:
-        raise ModelError(
-            f"{directory.path} has no tokenizer.json, and its older tokenizer files could not be "
-            f"converted ({one_line(error)}); add the model's tokenizer.json"
-        ) from None
-    return converted
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:_SHOWN_ERROR_LENGTH]}"
-
-
 def _usable_device(name: str) -> torch.device:
     try:
         torch.ones(1, device=name).item()
     except Exception as error:  # Each missing back end has its own exception.
-        reason = str(error).partition("\n")[0][:_SHOWN_ERROR_LENGTH]
+        reason = str(error).partition("\n")[0][:SHOWN_ERROR_LENGTH]
         raise ModelError(
             f'torch cannot use `device = "{name}"` here ({reason}); use "auto", "cpu" or a '
             "device that this machine has"

@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import cache_utils
 
-from wasmllm.runners.protocol import PAGE_SIZE, Step
-from wasmllm.runners.torch.network import Network, Probe, end_of, wanted_rows
+from wasmllm.runners import sampling
+from wasmllm.runners.protocol import PAGE_SIZE, Runner, Step
+from wasmllm.runners.torch.decoder import Decoder, end_of, wanted_rows
 
 FREE_PADDING_TOKENS = 32
 FREE_PADDING_SLOTS = 2048
@@ -81,15 +82,17 @@ class _PagedLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self._length
 
 
-class PagedRunner:
+class PagedRunner(Runner):
     pages_hold_all_state = True
     batch_invariant = False
+    pick = staticmethod(sampling.pick)
 
-    def __init__(self, network: Network, probe: Probe, kv_dtype: torch.dtype | None) -> None:
-        kv_dtype = kv_dtype or network.dtype
-        self.page_bytes = PAGE_SIZE * probe.values_per_token * kv_dtype.itemsize
-        self._network = network
-        self._layers = [(_Slots(kv_dtype), _Slots(kv_dtype)) for _ in range(probe.layers)]
+    def __init__(self, decoder: Decoder, kv_dtype: torch.dtype | None) -> None:
+        kv_dtype = kv_dtype or decoder.dtype
+        self.page_bytes = PAGE_SIZE * decoder.values_per_token * kv_dtype.itemsize
+        self.vocabulary_size, self.free_memory = decoder.vocabulary_size, decoder.free_memory
+        self._decoder = decoder
+        self._layers = [(_Slots(kv_dtype), _Slots(kv_dtype)) for _ in range(decoder.layers)]
         self._reserved_pages = 0
         self._held_pages = 0
 
@@ -101,7 +104,7 @@ class PagedRunner:
         results: dict[int, torch.Tensor] = {}
         for group in self._groups(steps):
             batch = [steps[index] for index in group]
-            logits, _ = self._network.run(batch, self._cache(batch))
+            logits, _ = self._decoder.run(batch, self._cache(batch))
             results |= dict(zip(group, map(wanted_rows, logits, batch), strict=True))
         return torch.cat([results[index] for index in range(len(steps))]).cpu().numpy()
 
@@ -113,9 +116,6 @@ class PagedRunner:
             for slots in layer:
                 slots.copy(spans[0], spans[1], capacity)
 
-    def release(self, sequence: int) -> None:
-        """Everything is in the pages."""
-
     def _groups(self, steps: Sequence[Step]) -> Iterator[list[int]]:
         """The indexes of steps that are alike enough to share a pass."""
         order = sorted(range(len(steps)), key=lambda i: (-len(steps[i].tokens), -steps[i].start))
@@ -126,7 +126,7 @@ class PagedRunner:
             tokens, slots = tokens + len(step.tokens), slots + end_of(step)
             width, rows = max(width, end_of(step)), len(group) + 1
             if not (
-                (self._network.tolerates_padding or end_of(first) == end_of(step))
+                (self._decoder.tolerates_padding or end_of(first) == end_of(step))
                 and rows * len(first.tokens) <= 1.25 * tokens + FREE_PADDING_TOKENS
                 and rows * width <= 2 * slots + FREE_PADDING_SLOTS
             ):
@@ -144,7 +144,7 @@ class PagedRunner:
             pages = np.asarray(step.pages)[positions // PAGE_SIZE]
             row[:] = pages * PAGE_SIZE + positions % PAGE_SIZE
         new = np.arange(columns, 0, -1) <= np.array([[len(step.tokens)] for step in batch])
-        device = self._network.device
+        device = self._decoder.device
         plan = _Plan(
             new=torch.tensor(np.flatnonzero(new), device=device),
             written=torch.tensor(read[:, -columns:][new], device=device),

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import cache_utils
 
-from wasmllm.runners.protocol import PAGE_SIZE, Step
-from wasmllm.runners.torch.network import Network, Probe, wanted_rows
+from wasmllm.runners import sampling
+from wasmllm.runners.protocol import PAGE_SIZE, Runner, Step
+from wasmllm.runners.torch.decoder import Decoder, wanted_rows
 
 MIN_PAGE_BYTES = 1024
 """Pure recurrence needs no pages, but the engine still counts a sequence's length in them."""
@@ -36,14 +37,16 @@ class _State:
     cache: Any = None
 
 
-class RecurrentRunner:
+class RecurrentRunner(Runner):
     pages_hold_all_state = False
     batch_invariant = False
+    pick = staticmethod(sampling.pick)
 
-    def __init__(self, network: Network, probe: Probe) -> None:
-        kv_bytes = PAGE_SIZE * probe.values_per_token * network.dtype.itemsize
+    def __init__(self, decoder: Decoder) -> None:
+        kv_bytes = PAGE_SIZE * decoder.values_per_token * decoder.dtype.itemsize
         self.page_bytes = max(kv_bytes, MIN_PAGE_BYTES)
-        self._network = network
+        self.vocabulary_size, self.free_memory = decoder.vocabulary_size, decoder.free_memory
+        self._decoder = decoder
         self._states: dict[int, _State] = {}
         self._method = _Method.RECOMPUTE
         expected = self._trial()
@@ -77,14 +80,14 @@ class RecurrentRunner:
         state = self._states[step.sequence]
         state.tokens += step.tokens
         if self._method is _Method.RECOMPUTE:
-            return self._network.run([replace(step, tokens=state.tokens, start=0)], None)[0][0]
+            return self._decoder.run([replace(step, tokens=state.tokens, start=0)], None)[0][0]
         parts = [step]
         if step.start and self._method in (_Method.TOKENS, _Method.BATCHED_TOKENS):
             numbered = enumerate(step.tokens, step.start)
             parts = [replace(step, tokens=[id], start=start, logits=1) for start, id in numbered]
         rows = []
         for part in parts:
-            logits, state.cache = self._network.run([part], state.cache)
+            logits, state.cache = self._decoder.run([part], state.cache)
             rows.append(logits[0])
         return torch.cat(rows)
 
@@ -92,7 +95,7 @@ class RecurrentRunner:
         states = [self._states[step.sequence] for step in steps]
         longest = max(states, key=lambda state: len(state.tokens))
         joined = _join([state.cache for state in states], states.index(longest))
-        logits, joined = self._network.run(steps, joined)
+        logits, joined = self._decoder.run(steps, joined)
         for row, (step, state) in enumerate(zip(steps, states, strict=True)):
             state.tokens += step.tokens
             state.cache = _take(joined, state.cache, row)
@@ -119,7 +122,7 @@ class RecurrentRunner:
             error = np.abs(self._trial() - expected).mean()
         except Exception:  # The architecture's code does not allow this method.
             return False
-        return bool(error <= max(1e-4, 4 * torch.finfo(self._network.dtype).eps) * expected.std())
+        return bool(error <= max(1e-4, 4 * torch.finfo(self._decoder.dtype).eps) * expected.std())
 
 
 def _join(items: list[Any], longest: int, name: str = "") -> Any:

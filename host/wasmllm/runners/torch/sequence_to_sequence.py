@@ -8,9 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import cache_utils, modeling_outputs
 
-from wasmllm.models.generator import SourceText
-from wasmllm.runners.protocol import Step
-from wasmllm.runners.torch.network import Network
+from wasmllm.runners.protocol import SourceText, Step
+from wasmllm.runners.torch.decoder import Decoder
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +21,7 @@ class _Encoded:
     values: list[torch.Tensor]
 
 
-class EncoderDecoderNetwork(Network):
+class EncoderDecoder(Decoder):
     def run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
         sources = list(map(self._encoded, steps))
         cross = cache_utils.DynamicCache()

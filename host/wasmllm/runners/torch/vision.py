@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.runners.protocol import Step
-from wasmllm.runners.torch.checkpoint import one_line
-from wasmllm.runners.torch.network import Network, end_of
+from wasmllm.runners.torch.decoder import Decoder, end_of
 from wasmllm.store.directory import ModelDirectory
-from wasmllm.store.files import REFETCH
+from wasmllm.store.files import REFETCH, one_line
 from wasmllm.text.images import MAX_IMAGES, decode_image
 
 VISION_TYPES = ("idefics3", "smolvlm")
@@ -117,12 +116,12 @@ class ImageReader:
         return f"{grid}\n{whole}" if grid else whole
 
 
-class VisionNetwork(Network):
+class VisionDecoder(Decoder):
     """Encodes a tile when prefill reaches it, so that a large image is spread over many steps."""
 
     def __init__(self, module: Any, reader: ImageReader) -> None:
-        super().__init__(module)
         self._reader = reader
+        super().__init__(module)
 
     def _inputs(self, steps: Sequence[Step]) -> dict[str, Any]:
         embeddings = self.module.get_input_embeddings()(self._token_ids(steps))

@@ -38,7 +38,7 @@ def test_auto_finds_the_gpu_and_keeps_the_checkpoints_dtype(dtype, limit):
     path = tiny_model(f"llama-{dtype}")
     model = load(path, device="auto")
     assert model.description == f"transformers {dtype} on cuda"
-    assert 0 < model.kv_memory <= torch.cuda.mem_get_info()[1]
+    assert 0 < model.runner.free_memory <= torch.cuda.mem_get_info()[1]
     assert error_against_the_cpu(path, generate, device="auto") < limit
 
 

@@ -7,9 +7,24 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wasmllm.engine.sampling import Sampler, best_tokens, log_normaliser
+from tests.support.stand_ins import stand_in
+from wasmllm.engine.continuation import Continuation
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Options
+from wasmllm.runners.sampling import best_tokens, log_normaliser, pick
+
+
+class Sampler:
+    """A generation's picks, answered as a runner on the CPU answers them."""
+
+    def __init__(self, options):
+        self.asker = Continuation(stand_in(), options, max_tokens=10**6, continues_text=False)
+
+    def sample(self, logits, history):
+        [picked] = pick(logits[None], [self.asker.ask(0, history)])
+        if isinstance(picked, Exception):
+            raise picked
+        return self.asker.take(picked).tokens[0]
 
 
 def random_logits(seed, size, spread=3.0):

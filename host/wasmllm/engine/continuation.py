@@ -1,13 +1,16 @@
-"""One generation's output: from each row of logits to a token, its text, and perhaps the end."""
+"""One generation: how each token is to be chosen, and then its text, and perhaps the end."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from wasmllm.engine.banned_words import BannedWords
 from wasmllm.engine.detokenizer import Detokenizer
-from wasmllm.engine.sampling import Logits, Sampler, best_tokens, log_normaliser
 from wasmllm.engine.stops import StopFinder
 from wasmllm.inference import Candidate, Chunk, FinishReason, Options, TokenLogprob, ToolCall
 from wasmllm.models.generator import GeneratorModel
+from wasmllm.runners.protocol import Pick, Picked, Sampling
 from wasmllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -15,14 +18,12 @@ if TYPE_CHECKING:
     from wasmllm.engine.tool_calls import ToolCalls
 
 
-def describe(tokenizer: Tokenizer, logits: Logits, ids: list[int]) -> tuple[Candidate, ...]:
-    normaliser = log_normaliser(logits)
-    return tuple(
-        Candidate(id, tokenizer.token_bytes(id), float(logits[id]) - normaliser) for id in ids
-    )
+def describe(tokenizer: Tokenizer, picked: Picked) -> tuple[Candidate, ...]:
+    scored = zip(picked.tokens, picked.logprobs, strict=True)
+    return tuple(Candidate(id, tokenizer.token_bytes(id), logprob) for id, logprob in scored)
 
 
-class Output:
+class Continuation:
     """All of its state belongs to the one request, so no batch or pre-emption can change it."""
 
     def __init__(
@@ -37,8 +38,12 @@ class Output:
         banned: BannedWords | None = None,
     ) -> None:
         self._model = model
-        self._alternatives = options.logprobs
-        self._sampler = Sampler(options)
+        self._options = options
+        seed = None if options.seed is None else options.seed % (1 << 64)
+        self._random = np.random.default_rng(seed) if options.temperature > 0 else None
+        self._counts: Counter[int] = Counter()
+        bias = dict(options.logit_bias)
+        self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
         self._detokenizer = Detokenizer(model.tokenizer, continues_text=continues_text)
         self._stops = StopFinder(options.stop)
         self._grammar = grammar
@@ -52,19 +57,23 @@ class Output:
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self._tools.calls() if self._tools else ()
 
-    def next(self, logits: Logits, history: list[int]) -> Chunk:
-        """Choose the token after `history`. Overwrites the logits."""
-        unadjusted = logits if self._alternatives is None else logits.copy()
-        for rule in (self._grammar, self._tools, self._banned):
-            if rule is not None:
-                rule.mask(logits)
-        token = self._sampler.sample(logits, history)
+    def ask(self, row: int, history: list[int]) -> Pick:
+        """For the token after `history`. It draws once a token, whatever the batch."""
+        draw = self._random.random() if self._random else None
+        rules = self._grammar, self._tools
+        allowed = [mask for rule in rules if rule and (mask := rule.allowed())]
+        banned = list(self._banned.ruled_out()) if self._banned else ()
+        sampling = Sampling(self._options, self._bias, history, self._counts, draw, allowed, banned)
+        return Pick(row, sampling, self._options.logprobs)
+
+    def take(self, picked: Picked) -> Chunk:
+        token = picked.tokens[0]
+        self._counts[token] += 1
         self.generated += 1
         text = self._write(token)
-        if self._alternatives is None:
+        if not picked.logprobs:
             return Chunk(text, (token,))
-        ids = [token, *best_tokens(unadjusted, self._alternatives).tolist()]
-        chosen, *others = describe(self._model.tokenizer, unadjusted, ids)
+        chosen, *others = describe(self._model.tokenizer, picked)
         return Chunk(text, (token,), (TokenLogprob(chosen, tuple(others)),))
 
     def _write(self, token: int) -> str:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,18 +17,7 @@ _POSITIONS_FROM_CACHE = ("llama4", "llama4_text")
 _ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
-    """What running one token showed."""
-
-    vocabulary_size: int
-    layers: int
-    only_attention: bool
-    """Whether all that the model remembers is keys and values for each token."""
-    values_per_token: int
-
-
-class Network:
+class Decoder:
     """A decoder-only model. A batch is aligned on the right, where the new tokens are."""
 
     def __init__(self, module: Any) -> None:
@@ -43,20 +31,21 @@ class Network:
             "position_ids" in self._arguments and kind not in _POSITIONS_FROM_CACHE
         )
         """False if it counts positions from the left edge of the batch."""
-
-    @torch.inference_mode()
-    def probe(self) -> Probe:
-        logits, cache = self._run_one_token()
+        with torch.inference_mode():
+            logits, cache = self._run_one_token()
         layers = cache.layers if isinstance(cache, cache_utils.Cache) else []
         filled = [layer for layer in layers if getattr(layer, "keys", None) is not None]
-        return Probe(
-            logits.shape[-1],
-            len(layers),
+        self.vocabulary_size: int = logits.shape[-1]
+        self.layers = len(layers)
+        self.values_per_token = sum(layer.keys.numel() + layer.values.numel() for layer in filled)
+        self.only_attention = (
             bool(filled)
             and type(cache) is cache_utils.DynamicCache
-            and all(type(layer) in _ATTENTION_LAYERS for layer in layers),
-            sum(layer.keys.numel() + layer.values.numel() for layer in filled),
+            and all(type(layer) in _ATTENTION_LAYERS for layer in layers)
         )
+        """Whether all that the model remembers is keys and values for each token."""
+        memory = getattr(torch.get_device_module(self.device), "mem_get_info", None)
+        self.free_memory: int | None = memory(self.device)[0] if memory else None
 
     def run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
         """The logits of at least the wanted last tokens of each step, and the cache after them."""
