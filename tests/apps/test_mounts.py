@@ -130,3 +130,24 @@ def test_links_cannot_multiply_a_tree_without_end(tmp_path, monkeypatch):
             (tmp_path / str(level) / name).symlink_to(f"../{level + 1}")
     with pytest.raises(ConfigError, match="over 500 entries"):
         mount(tmp_path, "**/*")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [("[^a]", {"^", "a"}), ("a\\*", {"a\\b"}), ("{a,b}*", {"{a,b}"}), ("[[:alpha:]]", {"a]"})],
+)
+def test_only_spins_wildcards_are_special(tmp_path, pattern, found):
+    for name in ("a", "b", "^", "a\\b", "a*", "a]", "{a,b}"):
+        (tmp_path / name).touch()
+    assert set(mount(tmp_path, pattern).files) == {f"/{name}" for name in found}
+
+
+def test_a_glob_does_not_try_every_way_to_match(tmp_path):
+    (folder := tmp_path.joinpath(*"a" * 60)).mkdir(parents=True)
+    (folder / ("a" * 200)).touch()
+    assert mount(tmp_path, "**/a/" * 20 + "*a" * 20 + "*b").files == {}
+
+
+def test_a_folder_in_which_nothing_can_match_is_not_read(root, monkeypatch):
+    monkeypatch.setattr(mounts_module, "MAX_ENTRIES", 5)
+    assert set(mount(root, "*/*.html").files) == {"/web/é\u202fb.html"}

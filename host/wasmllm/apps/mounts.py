@@ -3,8 +3,10 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+
+import wcmatch.glob
 
 from wasmllm.config.manifest_tables import Component, Placement
 from wasmllm.errors import ConfigError
@@ -13,6 +15,7 @@ MAX_ENTRIES = 200_000
 MAX_DEPTH = 64
 
 _GLOB = re.compile(r"[*?\[]")
+_GLOB_RULES = wcmatch.glob.GLOBSTAR | wcmatch.glob.DOTGLOB | wcmatch.glob.CASE
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _EVERYTHING = ("**",)
 _SHOWN_PATHS = 3
@@ -72,7 +75,9 @@ class Mounts:
         if not (self._root / source).is_dir():
             return 0
         top, count = (self._root / source).resolve(), 0
-        for parts, file in self._walk(source, (top,), (), _closure(glob, {0}), glob):
+        # A folder is entered only if something in it could match.
+        stems = [glob[:end] for end in range(1, len(glob) + (glob[-1] == "**"))[: MAX_DEPTH + 1]]
+        for parts, file in self._walk(source, (top,), (), _compile(stems), _compile([glob])):
             # Neither its own name nor, for a link, its target's may be excluded.
             names = {source.joinpath(*parts), source / file.relative_to(top)}
             if not any(rule.match(name.as_posix()) for rule in self._excluded for name in names):
@@ -85,10 +90,10 @@ class Mounts:
         source: Path,
         folders: tuple[Path, ...],
         parts: tuple[str, ...],
-        places: set[int],
-        glob: Sequence[str],
+        wants_folder: Callable[[str], bool],
+        wants_file: Callable[[str], bool],
     ) -> Iterator[tuple[tuple[str, ...], Path]]:
-        """`folders` leads from the mount's top to this folder; `places` says how far `glob` got."""
+        """`folders` leads from the mount's top to this folder."""
         top = folders[0]
         with os.scandir(folders[-1]) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
@@ -98,15 +103,15 @@ class Mounts:
                 f"`{source}` has over {MAX_ENTRIES} entries or {MAX_DEPTH} levels; mount less of it"
             )
         for entry in entries:
-            reached, here = _advance(glob, places, entry.name), (*parts, entry.name)
+            here = (*parts, entry.name)
             real = Path(os.path.realpath(entry) if entry.is_symlink() else entry.path)
             is_folder = os.path.isdir(real)  # noqa: PTH112 - false for a loop of links too
-            if not (reached - {len(glob)} if is_folder else len(glob) in reached):
+            if not (wants_folder if is_folder else wants_file)("/".join(here)):
                 continue
             if reason := self._refusal(entry, real, top):
                 self._left_out.setdefault(reason, []).append(str(source.joinpath(*here)))
             elif is_folder and real not in folders:
-                yield from self._walk(source, (*folders, real), here, reached, glob)
+                yield from self._walk(source, (*folders, real), here, wants_folder, wants_file)
             elif os.path.isfile(real):  # noqa: PTH113
                 yield here, real
 
@@ -124,19 +129,10 @@ class Mounts:
         self.files["/" + str(destination).lstrip("/")] = file
 
 
-def _advance(glob: Sequence[str], places: set[int], name: str) -> set[int]:
-    """The places in `glob` that one more part of a path leads to."""
-    matching = (at for at in places if at < len(glob) and fnmatch.fnmatchcase(name, glob[at]))
-    reached = {at + 1 for at in matching}
-    return _closure(glob, reached | {at - 1 for at in reached if glob[at - 1] == "**"})
-
-
-def _closure(glob: Sequence[str], places: set[int]) -> set[int]:
-    """Before another part, `**` may stand for no folder at all."""
-    for at, part in enumerate(glob[:-1]):
-        if part == "**" and at in places:
-            places.add(at + 1)
-    return places
+def _compile(globs: Iterable[Sequence[str]]) -> Callable[[str], bool]:
+    """In Spin a backslash, and `^` or `:` after `[`, stand for themselves."""
+    texts = [re.sub(r"\\|(?<=\[)[\^:]", r"\\\g<0>", "/".join(parts)) for parts in globs]
+    return wcmatch.glob.compile(texts, flags=_GLOB_RULES, limit=0).match
 
 
 def _exclusions(pattern: str) -> list[re.Pattern[str]]:

@@ -1,13 +1,16 @@
 """Reading what a server sends, in bounded memory, and telling what is wrong with it."""
 
+import codecs
 import email.utils
 import math
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import httpx
 import msgspec
 import numpy as np
+from httpx_sse import EventSource
 from numpy.typing import NDArray
 
 from wasmllm.errors import ErrorKind
@@ -34,6 +37,8 @@ _BY_CODE = {
 }
 _PASSING = (408, 429, 500, 502, 503, 504)
 _ASK_THE_OPERATOR = "see that server's log"
+_EVENTS_AS_BYTES = {"content-type": "text/event-stream; charset=latin-1"}
+"""So that `decode` refuses broken UTF-8, which httpx would replace."""
 
 
 class Fault(Exception):
@@ -67,27 +72,18 @@ class Reply:
 
     async def events(self) -> AsyncIterator[bytes]:
         """The data of each server-sent event."""
-        data: list[bytes] = []
-        async for line in self._lines():
-            name, _, value = line.partition(b":")
-            if name == b"data":
-                data.append(value.removeprefix(b" "))
-            elif not line:
-                if event := b"\n".join(data):
-                    yield event
-                data.clear()
+        response = httpx.Response(200, headers=_EVENTS_AS_BYTES, content=self._prepared())
+        async for event in EventSource(response).aiter_sse():
+            if event.data:
+                yield event.data.encode("latin-1")
 
-    async def _lines(self) -> AsyncIterator[bytes]:
-        """Split as bytes: text would also break at U+2028, which JSON leaves unescaped."""
-        start, after_return = bytearray(), False
+    async def _prepared(self) -> AsyncIterator[bytes]:
+        """httpx-sse loses the line after a BOM, and holds one that ends in CR until more comes."""
+        decoder, after_return = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), False
         async for piece in self._bounded():
-            rest = piece.removeprefix(b"\n") if after_return else piece
-            after_return = piece.endswith(b"\r")
-            for line in rest.splitlines(keepends=True):
-                start += line
-                if line.endswith((b"\r", b"\n")):
-                    yield bytes(start).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
-                    start.clear()
+            text = decoder.decode(piece.removeprefix(b"\n") if after_return else piece)
+            after_return = text.endswith("\r")
+            yield text.encode(errors="surrogateescape") + b"\n" * after_return
 
     async def _bounded(self) -> AsyncIterator[bytes]:
         size = 0
