@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
 from wasmllm.backends import open_backend
-from wasmllm.capabilities.llm import INTERFACES, LlmCapability
+from wasmllm.capabilities import AppContext, Grants
+from wasmllm.capabilities.llm import CAPABILITY
 from wasmllm.config.runtime import RuntimeConfig, load_runtime_config
 from wasmllm.inference import ModelStatus
 from wasmllm.sandbox import Component, Guest, Linker, Store, attach, link, run_command
@@ -19,7 +20,11 @@ class LlmPlugin:
     def __init__(self, config: RuntimeConfig) -> None:
         self._limits = config.tables.limits
         self._backend = open_backend(config)
-        self._capability = LlmCapability(self._backend)
+        self._resources = ExitStack()
+        self._resources.callback(self._backend.close)
+        self._prepare = CAPABILITY.configure(
+            AppContext(self._limits, self._backend, self._resources)
+        )
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] | None = None) -> Self:
@@ -34,11 +39,11 @@ class LlmPlugin:
 
     def close(self) -> None:
         """Fail the calls in flight, and end the models' processes."""
-        self._backend.close()
+        self._resources.close()
 
     def add_to_linker(self, linker: Linker, component: Component) -> None:
         """Define the model interfaces that `component` imports, after checking their types."""
-        link(linker, component, INTERFACES)
+        link(linker, component, CAPABILITY.interfaces)
 
     @contextmanager
     def attach(
@@ -62,7 +67,7 @@ class LlmPlugin:
     ) -> int:
         """Run a `wasi:cli/run` component on this process's stdio, and return its exit code."""
         guest = self._guest(tenant, models, None)
-        return run_command(Path(path), INTERFACES, guest, arguments, environment)
+        return run_command(Path(path), CAPABILITY.interfaces, guest, arguments, environment)
 
     def status(self) -> list[ModelStatus]:
         """The models that have been used, with their memory and their work."""
@@ -70,5 +75,5 @@ class LlmPlugin:
 
     def _guest(self, tenant: str, models: Iterable[str], timeout: float | None) -> Guest:
         guest = Guest(tenant, self._limits, timeout, self._backend.ledgers[tenant])
-        self._capability.provide(guest, tenant, [models] if isinstance(models, str) else models)
+        self._prepare(guest, Grants(frozenset([models] if isinstance(models, str) else models)))
         return guest

@@ -1,17 +1,21 @@
-from contextlib import ExitStack
+from contextlib import closing
 
 import pytest
 
 from tests.support.apps import STATE, write_manifest
+from tests.support.wat import SILENT, write_component
 from wasmllm.apps.deployment import Deployment, Settings
-from wasmllm.apps.state import State
+from wasmllm.apps.host import Host
 from wasmllm.config.manifest import load_manifest
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError
+from wasmllm.ledger import Ledgers
 
 
 def app(path, name, grants='sqlite_databases = ["default"]', **options):
-    return load_manifest(write_manifest(path, grants, name=name, **options))
+    manifest = write_manifest(path, grants, name=name, **options)
+    write_component(path.parent / "app.wasm", SILENT)
+    return load_manifest(manifest)
 
 
 def config(folder, text="", **options):
@@ -20,10 +24,11 @@ def config(folder, text="", **options):
 
 
 def files(runtime, *apps):
-    state = State(apps, runtime)
-    with ExitStack() as stack:
-        state.open(stack)
-        return {use.app: database.path for use, database in state.databases.items()}
+    with (
+        closing(Host(runtime.tables.limits, None, Ledgers(runtime))) as host,
+        host.open(Deployment(apps, runtime, Settings())) as opened,
+    ):
+        return {app.name: path for app in opened for path in app.context.state_files.values()}
 
 
 def test_each_app_has_spins_file_beside_its_manifest(tmp_path):
@@ -84,5 +89,6 @@ def test_mounting_a_whole_folder_takes_no_state_or_secret_along(tmp_path):
     files(runtime, owners[0]), files(runtime, *owners), files(config(tmp_path), *owners)
     (tmp_path / ".env").touch()
     reader = app(tmp_path / "spin.toml", "reader", 'files = ["**/*"]')
-    [handler] = Deployment([reader], runtime, Settings()).handlers.values()
-    assert set(handler.files) == {"/a.toml", "/b.toml", "/spin.toml", "/app.wasm"}
+    [plan] = Deployment([reader], runtime, Settings()).apps
+    mounted = {file.path for file in plan.components["main"].grants.files.entries.values()}
+    assert mounted == {"/a.toml", "/b.toml", "/spin.toml", "/app.wasm"}

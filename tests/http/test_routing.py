@@ -1,16 +1,18 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wasmllm.config.manifest import Manifest
 from wasmllm.errors import ConfigError
-from wasmllm.http import App, Route, StaticResponse
 from wasmllm.http.routing import Router
 
 ROUTES = ["/...", "/a/...", "/a/b/...", "/a", "/a/b/c", "/u/:id", "/u/me", "/u/:User_id/p/..."]
 
 
 def app(patterns, name="app", base="/"):
-    return App(name, [Route(pattern, StaticResponse(200)) for pattern in patterns], base)
+    return Manifest(Path(), name, base, {}, {}, [(pattern, "main") for pattern in patterns], [])
 
 
 @given(st.permutations(ROUTES))

@@ -16,6 +16,7 @@ from tests.support import wat
 from tests.support.http_scripts import evaluate, script, write_app, write_limits
 from tests.support.server import eventually, serve
 from tests.support.tiny_models import tiny_model
+from tests.support.wat import SILENT
 
 MANIFEST = """
 spin_manifest_version = 2
@@ -23,19 +24,6 @@ application.name = "app"
 trigger.http = [{ route = "/...", component = "main" }]
 component.main.source = "app.wasm"
 """
-# Returns without a response, but loads and runs.
-SILENT = """(component
-  (import "wasi:http/types@0.2.0" (instance $types
-    (export "incoming-request" (type (sub resource)))
-    (export "response-outparam" (type (sub resource)))))
-  (alias export $types "incoming-request" (type $request))
-  (alias export $types "response-outparam" (type $outparam))
-  (core module $main (func (export "handle") (param i32 i32)))
-  (core instance $main (instantiate $main))
-  (func $handle (param "request" (own $request)) (param "response-out" (own $outparam))
-    (canon lift (core func $main "handle")))
-  (instance $handler (export "handle" (func $handle)))
-  (export "wasi:http/incoming-handler@0.2.0" (instance $handler)))"""
 
 
 def importing(name, function):

@@ -93,3 +93,18 @@ def echo(kind):
       (func $call {signature} (canon lift (core func $main "call") {OPTIONS}))
       (instance $guest (export "call" (func $call)))
       (export "test:echo/guest@1.0.0" (instance $guest)))"""
+
+
+# Returns without a response, but loads and runs.
+SILENT = """(component
+  (import "wasi:http/types@0.2.0" (instance $types
+    (export "incoming-request" (type (sub resource)))
+    (export "response-outparam" (type (sub resource)))))
+  (alias export $types "incoming-request" (type $request))
+  (alias export $types "response-outparam" (type $outparam))
+  (core module $main (func (export "handle") (param i32 i32)))
+  (core instance $main (instantiate $main))
+  (func $handle (param "request" (own $request)) (param "response-out" (own $outparam))
+    (canon lift (core func $main "handle")))
+  (instance $handler (export "handle" (func $handle)))
+  (export "wasi:http/incoming-handler@0.2.0" (instance $handler)))"""

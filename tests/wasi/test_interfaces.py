@@ -1,6 +1,8 @@
-from wasmllm import wasi
+from wasmllm.capabilities import system
 from wasmllm.sandbox import wit
+from wasmllm.wasi.http import OUTGOING_HANDLER
 
+INTERFACES = (*system.CAPABILITY.interfaces, OUTGOING_HANDLER)
 EXPORTS = {"wasi:cli/run@0.2.6", "wasi:http/incoming-handler@0.2.6"}
 PACKAGES = tuple(
     f"wasi:{name}/" for name in ("cli", "clocks", "filesystem", "http", "io", "random")
@@ -9,6 +11,6 @@ PACKAGES = tuple(
 
 def test_every_declared_function_is_answered():
     declared = {name for name in wit.declarations() if name.startswith(PACKAGES)}
-    assert {interface.name for interface in wasi.INTERFACES} == declared - EXPORTS
-    for interface in wasi.INTERFACES:
+    assert {interface.name for interface in INTERFACES} == declared - EXPORTS
+    for interface in INTERFACES:
         assert all(map(interface.handler, interface.declared.functions))

@@ -2,30 +2,21 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wasmllm import http
 from wasmllm.apps import outbound, variables
 from wasmllm.apps.mounts import Mounts
 from wasmllm.apps.sources import locate_source
 from wasmllm.apps.state import State
-from wasmllm.calls import Backend
-from wasmllm.capabilities import llm, spin_http, state
-from wasmllm.capabilities import variables as variables_capability
+from wasmllm.capabilities import Grants
 from wasmllm.config.manifest import Manifest
-from wasmllm.config.manifest_tables import Component, StaticResponse
+from wasmllm.config.manifest_tables import Component
 from wasmllm.config.runtime import LOCAL_FILE, RuntimeConfig
 from wasmllm.errors import ConfigError, WasmllmError
-from wasmllm.sandbox import Guest
-
-INTERFACES = (
-    *llm.INTERFACES,
-    *state.INTERFACES,
-    *variables_capability.INTERFACES,
-    spin_http.INTERFACE,
-)
+from wasmllm.wasi import filesystem
+from wasmllm.wasi.http import HANDLE
 
 
 @dataclass(frozen=True)
@@ -36,11 +27,22 @@ class Settings:
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
-class Deployment:
-    """Making one checks everything but the components, and changes no state.
+@dataclass(frozen=True)
+class ComponentPlan:
+    source: Path
+    export: tuple[str, str]
+    """The interface and the function that its trigger calls."""
+    grants: Grants
 
-    Its `apps` can be compiled at once, and answer requests inside `running`.
-    """
+
+@dataclass(frozen=True, eq=False)
+class AppPlan:
+    name: str
+    components: Mapping[str, ComponentPlan]
+
+
+class Deployment:
+    """For a `Host` to open. Making one checks all but the components, and changes no state."""
 
     def __init__(
         self, manifests: Sequence[Manifest], config: RuntimeConfig, settings: Settings
@@ -48,12 +50,15 @@ class Deployment:
         names = [manifest.name for manifest in manifests]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ConfigError(f"two apps are called `{repeated}`; give each its own name")
-        self.limits = config.tables.limits
+        if (places := config.tables.limits.max_concurrent_requests) < len(names):
+            raise ConfigError(
+                f"`limits.max_concurrent_requests` ({places}) is too few for {len(names)} apps; "
+                "raise it"
+            )
         self._manifests = manifests
         self.state = State(manifests, config)
         self.notices = [*config.notices, *_unused(settings.variables, manifests)]
         """What the operator should know: keys that are not honoured, files that are left out."""
-        self.handlers: dict[str, http.Handler] = {}
         self._config = config
         self._settings = settings
         self._secrets = _secret_files(config)
@@ -64,32 +69,20 @@ class Deployment:
         components = (each for manifest in self._manifests for each in manifest.served.values())
         return sorted({name for component in components for name in component.ai_models})
 
-    @contextmanager
-    def running(self, backend: Backend) -> Iterator[None]:
-        self._llm = llm.LlmCapability(backend)
-        with ExitStack() as stack:
-            self.state.open(stack)
-            yield
-
-    def _app(self, manifest: Manifest) -> http.App:
+    def _app(self, manifest: Manifest) -> AppPlan:
         self.notices += [f"{manifest.path}: {notice}" for notice in manifest.notices]
         with _located(str(manifest.path)):
             folders = self._dotenv_folders(manifest)
             values = variables.resolve(manifest, self._config, self._settings.variables, folders)
-        handlers = {
-            name: self._handler(manifest, name, component, values)
+        components = {
+            name: self._component(manifest, name, component, values)
             for name, component in manifest.served.items()
         }
-        self.handlers |= {f"{manifest.name}/{name}": each for name, each in handlers.items()}
-        routes = [
-            http.Route(pattern, handlers[target] if isinstance(target, str) else _static(target))
-            for pattern, target in manifest.routes
-        ]
-        return http.App(manifest.name, routes, manifest.base)
+        return AppPlan(manifest.name, components)
 
-    def _handler(
+    def _component(
         self, manifest: Manifest, name: str, component: Component, values: Mapping[str, str]
-    ) -> http.Handler:
+    ) -> ComponentPlan:
         place = f"{manifest.path}: `component.{name}"
         with _located(f"{place}.variables`"):
             own = {key: variables.expand(text, values) for key, text in component.variables.items()}
@@ -103,26 +96,17 @@ class Deployment:
             source = locate_source(manifest.directory, component)
         self.notices += [f"{hosts_key}: {notice}" for notice in hosts.notices]
         self.notices += [f"{files_key}: {notice}" for notice in mounts.notices]
-
-        def provide(guest: Guest) -> None:
-            app = manifest.name
-            self._llm.provide(guest, app, component.ai_models)
-            stores = self.state.granted(app, "key_value_store", component.key_value_stores)
-            databases = self.state.granted(app, "sqlite_database", component.sqlite_databases)
-            state.provide(guest, stores, databases)
-            variables_capability.provide(guest, own)
-            guest.provide(spin_http.SpinHttp(guest))
-
-        return http.Handler(
-            name,
-            source,
+        grants = Grants(
+            models=frozenset(component.ai_models),
             environment={**component.environment, **self._settings.environment},
-            files=mounts.files,
+            files=filesystem.mount(mounts.files),
+            variables=own,
+            key_value_stores=component.key_value_stores,
+            sqlite_databases=component.sqlite_databases,
             allows=hosts.allows,
             allows_self=hosts.allows_self,
-            interfaces=INTERFACES,
-            provide=provide,
         )
+        return ComponentPlan(source, HANDLE, grants)
 
     def _dotenv_folders(self, manifest: Manifest) -> list[Path]:
         """Spin reads the working directory's, which must not be another app's."""
@@ -141,11 +125,6 @@ def _located(place: str) -> Iterator[None]:
         yield
     except WasmllmError as error:
         raise type(error)(f"{place}: {error}") from None
-
-
-def _static(response: StaticResponse) -> http.StaticResponse:
-    headers = tuple((name, value.strip()) for name, value in response.headers.items())
-    return http.StaticResponse(response.status_code, headers, response.body.encode())
 
 
 def _secret_files(config: RuntimeConfig) -> set[Path]:

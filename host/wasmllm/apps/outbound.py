@@ -10,7 +10,7 @@ import httpx
 
 from wasmllm.errors import ConfigError
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+_Addresses = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 _DEFAULT_PORTS = {
     "http": 80,
@@ -36,7 +36,7 @@ _LEFT_BLANK = ("", "http://", "https://")
 @dataclass(frozen=True)
 class _Rule:
     scheme: str
-    host: str | Network
+    host: str | _Addresses
     """A name, `*.` before a name, `*`, or addresses."""
     ports: range
 
@@ -109,7 +109,7 @@ def _parse(written: str, entry: str) -> _Rule:
     return _Rule(parts["scheme"], host, ports)
 
 
-def _host(text: str) -> str | Network | None:
+def _host(text: str) -> str | _Addresses | None:
     if text == "*":
         return text
     with suppress(ValueError):

@@ -5,21 +5,19 @@ such a file is noted beside it as its owner, and any other gets its own under `a
 """
 
 import fcntl
+import hashlib
 import json
 import logging
 import os
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 from urllib.parse import quote
 
-from wasmllm.capabilities.state import key_value
-from wasmllm.capabilities.state.database import Database
+from wasmllm.capabilities import StateFiles, StateKind
 from wasmllm.config.manifest import DEFAULT_NAME, Manifest
 from wasmllm.config.runtime import DEFAULT_STATE_DIR, RuntimeConfig
 from wasmllm.config.spin_tables import Unserved
@@ -27,12 +25,10 @@ from wasmllm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-Kind = Literal["key_value_store", "sqlite_database"]
-
 _OTHER_APPS = "apps"
 _NOTE = ".owner"
 _COMPANIONS = ("", "-wal", "-shm", "-journal", _NOTE)
-_DEFAULT_FILES: dict[Kind, str] = {
+_DEFAULT_FILES: dict[StateKind, str] = {
     "key_value_store": "sqlite_key_value.db",
     "sqlite_database": "sqlite_db.db",
 }
@@ -41,15 +37,14 @@ _DEFAULT_FILES: dict[Kind, str] = {
 @dataclass(frozen=True)
 class Use:
     app: str
-    kind: Kind
+    kind: StateKind
     label: str
 
 
 class State:
-    """Making one checks the labels and touches no file; `open` fills `databases`."""
+    """Making one checks the labels and touches no file."""
 
     def __init__(self, manifests: Sequence[Manifest], config: RuntimeConfig) -> None:
-        self.databases: dict[Use, Database] = {}
         self._config = config
         self._manifests = {manifest.name: manifest for manifest in manifests}
         self._wanted = {use: self._path(use) for each in manifests for use in _uses(each)}
@@ -58,23 +53,19 @@ class State:
         """Whether a resolved path is, or holds only, state."""
         return path.name == DEFAULT_STATE_DIR.name or path in self._private
 
-    def open(self, stack: ExitStack) -> None:
+    def place(self, scratch: Callable[[], Path]) -> Mapping[str, StateFiles]:
+        """Each app's files, with their owners noted. `scratch` gives a folder for passing state."""
         users: defaultdict[Path, dict[str, Manifest]] = defaultdict(dict)
         for use, wanted in self._wanted.items():
             if wanted:
                 users[wanted][use.app] = self._manifests[use.app]
         paths = {wanted: _share_out(wanted, list(users[wanted].values())) for wanted in users}
+        files: dict[str, dict[tuple[StateKind, str], Path]] = {name: {} for name in self._manifests}
         for use, wanted in self._wanted.items():
-            if wanted:
-                path = paths[wanted][use.app]
-            else:
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
-            schema = key_value.SCHEMA if use.kind == "key_value_store" else ""
-            database = Database(path, self._config.tables.limits, schema)
-            self.databases[use] = stack.enter_context(closing(database))
-
-    def granted(self, app: str, kind: Kind, labels: Sequence[str]) -> dict[str, Database]:
-        return {label: self.databases[Use(app, kind, label)] for label in labels}
+            name = hashlib.sha256(repr(use).encode()).hexdigest()
+            path = paths[wanted][use.app] if wanted else scratch() / name
+            files[use.app][use.kind, use.label] = path
+        return files
 
     @cached_property
     def _private(self) -> set[Path]:

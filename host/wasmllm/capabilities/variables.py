@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from wasmllm.capabilities import Capability, Grants
 from wasmllm.config.manifest import VARIABLE_NAME
 from wasmllm.sandbox import Err, Guest, Interface, Variant
 
@@ -37,13 +38,14 @@ class WasiConfig:
         return list(self.values.items())
 
 
-def provide(guest: Guest, values: Mapping[str, str]) -> None:
-    guest.provide(Variables(values))
-    guest.provide(WasiConfig(values))
+def _prepare(guest: Guest, grants: Grants) -> None:
+    guest.provide(Variables(grants.variables))
+    guest.provide(WasiConfig(grants.variables))
 
 
-INTERFACES = (
+_INTERFACES = (
     Interface("fermyon:spin/variables@2.0.0", Variables),
     Interface("fermyon:spin/config", Variables),
     Interface("wasi:config/store@0.2.0-draft-2024-09-27", WasiConfig),
 )
+CAPABILITY = Capability(_INTERFACES, lambda _: _prepare)

@@ -1,18 +1,20 @@
 """`wasmllm check`."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
 from wasmllm import http
 from wasmllm.apps.deployment import Deployment, Settings
+from wasmllm.apps.host import load
 from wasmllm.apps.variables import read_flags
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
 from wasmllm.cli.granted_models import describe_model, summary
 from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
-from wasmllm.ledger import Ledgers
+from wasmllm.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +30,12 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     deployment = Deployment(manifests, config, Settings(read_flags(variables)))
     for notice in deployment.notices:
         logger.warning("%s", notice)
-    with http.Host(deployment.apps, deployment.limits, Ledgers(config)) as host:
-        for line in host.describe("http://localhost:3000"):
-            click.echo(f"route {line}")
-        for name, handler in deployment.handlers.items():
-            # Toolchains import all that a world has, whether or not the app calls it.
-            unserved = {interface.partition("@")[0] for interface in host.unserved(handler)}
-            unserved = {"wasi:sockets" if "wasi:sockets/" in each else each for each in unserved}
-            if unserved:
-                click.echo(f"imports of {name} that fail if called: {', '.join(sorted(unserved))}")
+    for line in http.Router(manifests).describe("http://localhost:3000"):
+        click.echo(f"route {line}")
+    with Sandbox() as sandbox, ExitStack() as stack:
+        for app in deployment.apps:
+            for name, loaded in load(sandbox, app, config.tables.limits, stack).items():
+                _report_unserved(f"{app.name}/{name}", loaded.program.unserved)
     models = [describe_model(config, name) for name in deployment.models]
     for model in models:
         if not model.problem:
@@ -44,3 +43,10 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     if problems := [summary(model) for model in models if model.problem]:
         raise ModelError("\n".join(problems))
     click.echo("ok")
+
+
+def _report_unserved(component: str, interfaces: list[str]) -> None:
+    """Toolchains import all that a world has, whether or not the app calls it."""
+    names = {"wasi:sockets" if "wasi:sockets/" in x else x.partition("@")[0] for x in interfaces}
+    if names:
+        click.echo(f"imports of {component} that fail if called: {', '.join(sorted(names))}")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -10,6 +11,7 @@ from wasmllm import http, listening
 from wasmllm.apps import seeding
 from wasmllm.apps.build_commands import build_app
 from wasmllm.apps.deployment import Deployment, Settings
+from wasmllm.apps.host import Host
 from wasmllm.apps.variables import read_flags
 from wasmllm.cli.admin import admin_option
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
@@ -76,23 +78,20 @@ def up(
     deployment = Deployment(manifests, config, settings)
     for notice in deployment.notices:
         logger.warning("%s", notice)
+    router = http.Router(manifests)
     with listening.listen(listen) as listener:
         _fetch_models(config, deployment.models)
         with (
             open_service(config, admin_listen, granted_names=True) as service,
-            http.Host(
-                deployment.apps,
-                limits,
-                service.ledgers,
-                service.observe_request,
-                service.observe_guest,
-            ) as host,
-            deployment.running(service.backend),
+            closing(Host(limits, service.backend, service.ledgers, service.observe_guest)) as host,
+            host.open(deployment) as apps,
         ):
-            seeding.set_keys(deployment, entries)
-            seeding.run_scripts(deployment, scripts)
-            _announce(host, listening.url_of(listener), config, deployment.models)
-            listening.serve({listener: host, **service.admin_site}, limits)
+            seeding.set_keys(apps, entries)
+            seeding.run_scripts(apps, scripts)
+            trigger = http.Trigger(limits, service.observe_request)
+            trigger.route(router, apps)
+            _announce(router, listening.url_of(listener), config, deployment.models)
+            listening.serve({listener: trigger, **service.admin_site}, limits)
 
 
 def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
@@ -106,13 +105,13 @@ def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
                 logger.warning("%s: %s", name, error)
 
 
-def _announce(host: http.Host, url: str, config: RuntimeConfig, names: Sequence[str]) -> None:
+def _announce(router: http.Router, url: str, config: RuntimeConfig, names: Sequence[str]) -> None:
     models = [describe_model(config, name) for name in names]
     for model in models:
         if model.problem:  # The app's other routes may do without it.
             logger.warning("%s", summary(model))
     usable = [summary(model) for model in models if not model.problem]
-    for heading, lines in (("Models:", usable), ("Routes:", host.describe(url))):
+    for heading, lines in (("Models:", usable), ("Routes:", [*router.describe(url)])):
         for line in [heading, *(f"  {line}" for line in lines)] if lines else ():
             logger.info("%s", line)
     logger.info("Serving %s", url)

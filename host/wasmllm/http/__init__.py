@@ -1,6 +1,6 @@
-"""Serves apps over HTTP, with a fresh guest for each request."""
+"""The HTTP trigger: routes each request to a fresh instance of an app's component."""
 
-from wasmllm.http.app import App, Handler, Route, StaticResponse
-from wasmllm.http.host import Host, Observer
+from wasmllm.http.routing import Router
+from wasmllm.http.trigger import Trigger
 
-__all__ = ["App", "Handler", "Host", "Observer", "Route", "StaticResponse"]
+__all__ = ["Router", "Trigger"]

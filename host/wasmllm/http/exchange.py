@@ -1,14 +1,15 @@
 """One request through one fresh instance: the guest on a thread, the network on the event loop."""
 
-import asyncio
-import contextvars
 import logging
 import threading
-from concurrent.futures import Executor
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import Future
+from contextlib import suppress
 
+import anyio
+
+from wasmllm.apps.host import App
 from wasmllm.errors import ComponentError
-from wasmllm.listening import BodyTooLarge, Client, ClientLeft, Visit
+from wasmllm.listening import BodyTooLarge, Client, ClientLeft
 from wasmllm.sandbox import Cancelled, Exit, Guest, Instance, LimitExceeded, TimedOut
 from wasmllm.wasi.http import HANDLE, HttpError
 from wasmllm.wasi.http.messages import (
@@ -21,9 +22,6 @@ from wasmllm.wasi.http.pipe import Pipe
 
 logger = logging.getLogger(__name__)
 
-FreshInstance = AbstractContextManager[Instance]
-"""Entered on the guest's thread."""
-
 _YIELD_SECONDS = 0.005
 
 
@@ -32,10 +30,11 @@ def too_large(limit_mib: int) -> str:
 
 
 class Exchange:
-    def __init__(self, guest: Guest, client: Client) -> None:
+    def __init__(self, guest: Guest, client: Client, head: RequestHead) -> None:
         self._guest = guest
         self._client = client
         self._visit = client.visit
+        self._head = head
         self._upload = Pipe(guest)
         self._outparam = ResponseOutparam()
         self._guest_ended = False
@@ -43,66 +42,71 @@ class Exchange:
         """The answer, if the guest is stopped before it gives one."""
         self._complete = threading.Event()
 
-    async def run(self, fresh: FreshInstance, head: RequestHead, threads: Executor) -> None:
+    async def run(self, app: App, component: str) -> None:
         """Returns when the response and the guest have both ended, in either order."""
         self._client.on_leaving(lambda: self._guest.cancel("the client left"))
-        upload = asyncio.create_task(self._receive_body())
-        context = contextvars.copy_context()
-        work = threads.submit(context.run, self._work, fresh, head)
+        app.call(component, self._guest, self._work).add_done_callback(self._ended)
         try:
-            try:
-                async with asyncio.timeout(self._guest.remaining()):
-                    await self._respond()
-            except TimeoutError:
-                self._visit.outcome = "timed-out"
-                await self._fail(504, "The app did not answer in time.\n")
-            await asyncio.wrap_future(work)
-        except asyncio.CancelledError:
+            if self._client.has_body:
+                async with anyio.create_task_group() as upload:
+                    upload.start_soon(self._receive_body)
+                    await self._answer()
+                    upload.cancel_scope.cancel()
+            else:
+                self._upload.end()
+                await self._answer()
+        except anyio.get_cancelled_exc_class():
             self._guest.cancel("the host is stopping")
             self._visit.outcome = "refused"
             await self._fail(503, "The host is stopping.\n")
-        finally:
-            upload.cancel()
 
-    def _work(self, fresh: FreshInstance, head: RequestHead) -> None:
+    async def _answer(self) -> None:
         try:
-            self._call_guest(fresh, head)
-        except Cancelled as error:
-            logger.debug("%s was stopped: %s", self._guest.name, error)
-        except ComponentError as error:
-            visit, name = self._visit, self._guest.name
+            with anyio.fail_after(self._guest.remaining()):
+                await self._respond()
+        except TimeoutError:
+            self._visit.outcome = "timed-out"
+            await self._fail(504, "The app did not answer in time.\n")
+        await self._outparam.changed.until(lambda: self._guest_ended)
+
+    def _work(self, instance: Instance) -> None:
+        request = IncomingRequest(self._guest, self._head, self._upload)
+        instance.call(*HANDLE, request, self._outparam)
+        self._guest.close()
+        # Clearing an instance away takes about as long as a small request, and the event loop is
+        # often woken on this thread's core. So the response goes first.
+        self._complete.wait(_YIELD_SECONDS)
+
+    def _ended(self, call: Future[None]) -> None:
+        visit, name = self._visit, self._guest.name
+        error = call.exception()
+        if isinstance(error, Cancelled):
+            logger.debug("%s was stopped: %s", name, error)
+        elif not isinstance(error, ComponentError | Exit | None):
+            visit.outcome = "failed"
+            logger.error("the host failed while it ran %s", name, exc_info=error)
+        elif fault := self._fault(error):
             visit.outcome = "timed-out" if isinstance(error, TimedOut) else "failed"
-            logger.error("%s failed on %s %s: %s", name, visit.method, visit.route, error)
-        except Exception:
-            self._visit.outcome = "failed"
-            logger.exception("the host failed while it ran %s", self._guest.name)
-        finally:
-            self._guest.close()
-            self._guest_ended = True
-            self._outparam.changed.notify()
+            logger.error("%s failed on %s %s: %s", name, visit.method, visit.route, fault)
+        self._guest_ended = True
+        self._outparam.changed.notify()
 
-    def _call_guest(self, fresh: FreshInstance, head: RequestHead) -> None:
-        request = IncomingRequest(self._guest, head, self._upload)
-        try:
-            with fresh as instance:
-                instance.call(*HANDLE, request, self._outparam)
-                self._guest.close()
-                # Clearing an instance away takes about as long as a small request, and the event
-                # loop is often woken on this thread's core. So the response goes first.
-                self._complete.wait(_YIELD_SECONDS)
-        except Exit as stop:
-            if stop.code:
-                raise ComponentError(f"it exited with status {stop.code}") from None
+    def _fault(self, error: ComponentError | Exit | None) -> object:
+        """What the guest did wrong, if anything."""
+        if isinstance(error, ComponentError):
+            return error
+        if error and error.code:
+            return f"it exited with status {error.code}"
         match answer := self._outparam.answer:
             case None:
-                raise ComponentError("it returned without setting a response")
+                return "it returned without setting a response"
             case OutgoingResponse() if answer.status_code() < 200:
-                raise ComponentError(f"{answer.status_code()} cannot be a final status")
+                return f"{answer.status_code()} cannot be a final status"
             case OutgoingResponse():
-                if answer.pipe is not None and answer.pipe.error and not _is_bodiless(head, answer):
-                    raise ComponentError(f"its response is incomplete ({answer.pipe.error})")
-            case _:
-                raise ComponentError(f"it answered with the error {str(HttpError(*answer))[:500]}")
+                if answer.pipe is None or not answer.pipe.error or self._is_bodiless(answer):
+                    return None
+                return f"its response is incomplete ({answer.pipe.error})"
+        return f"it answered with the error {str(HttpError(*answer))[:500]}"
 
     async def _receive_body(self) -> None:
         limit = self._guest.limits.request_body_mib
@@ -136,7 +140,7 @@ class Exchange:
         pipe, left = response.pipe, response.fields.content_length()
         # The server dates every response itself.
         headers = [entry for entry in response.fields.on_the_wire() if entry[0].lower() != b"date"]
-        if _is_bodiless(self._visit, response):
+        if self._is_bodiless(response):
             pipe = None
             if self._visit.method != "HEAD":
                 headers = [header for header in headers if header[0] != b"content-length"]
@@ -168,6 +172,5 @@ class Exchange:
         else:
             await self._client.say(status, text)
 
-
-def _is_bodiless(request: RequestHead | Visit, response: OutgoingResponse) -> bool:
-    return request.method == "HEAD" or response.status_code() in (204, 304)
+    def _is_bodiless(self, response: OutgoingResponse) -> bool:
+        return self._head.method == "HEAD" or response.status_code() in (204, 304)

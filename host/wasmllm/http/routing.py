@@ -1,21 +1,33 @@
 """Spin's routes, over any number of apps."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import httpx
+
+from wasmllm.config.manifest import Manifest
+from wasmllm.config.manifest_tables import StaticResponse
 from wasmllm.errors import ConfigError
-from wasmllm.http.app import App, Route
 from wasmllm.wasi.http.fields import TOKEN, Entry
 
 _WILDCARDS = ("...", "*")
 
 
 @dataclass(frozen=True)
+class Route:
+    pattern: str
+    target: str | StaticResponse
+    """A component's id, or the response."""
+
+
+@dataclass(frozen=True)
 class Mount:
     """A route at its place under its app's base."""
 
-    app: App
+    app: Manifest
+    label: str
     route: Route
 
     @cached_property
@@ -71,15 +83,15 @@ class Router:
     Under a host name that begins with an app's label, only that app's routes exist.
     """
 
-    def __init__(self, apps: Sequence[App]) -> None:
+    def __init__(self, apps: Sequence[Manifest]) -> None:
         self._by_label: dict[str, list[Mount]] = {}
         for app in apps:
-            if app.label in self._by_label:
+            if (label := _label(app.name)) in self._by_label:
                 raise ConfigError(
                     f"two apps are called `{app.name}`, or differ from it only in case and "
                     "punctuation; give each its own name"
                 )
-            self._by_label[app.label] = _table(app)
+            self._by_label[label] = _table(app, label)
         self.mounts = [mount for table in self._by_label.values() for mount in table]
         self._shared = sorted(self.mounts, key=lambda mount: mount.precedence)
 
@@ -94,10 +106,24 @@ class Router:
         winner = next(other for other in self._shared if other.precedence == mount.precedence)
         return winner.app is not mount.app
 
+    def describe(self, url: str) -> Iterator[str]:
+        """A line for each route, for a host that listens at `url`."""
+        for mount in self.mounts:
+            target, origin = mount.route.target, httpx.URL(url)
+            if self.is_shadowed(mount):
+                origin = origin.copy_with(host=f"{mount.label}.localhost")
+            name = target if isinstance(target, str) else "(static)"
+            yield f"{mount.app.name}/{name}: {origin}{mount.pattern or '/'}"
 
-def _table(app: App) -> list[Mount]:
 
-    mounts = [Mount(app, route) for route in app.routes]
+def _label(name: str) -> str:
+    """An app's name as the first part of a host name."""
+    label = re.sub(r"[\W_]+", "-", name.lower()).strip("-") or "app"
+    return label if label.isascii() else f"xn--{label.encode('punycode').decode()}"
+
+
+def _table(app: Manifest, label: str) -> list[Mount]:
+    mounts = [Mount(app, label, Route(*route)) for route in app.routes]
     for mount in mounts:
         for segment in mount.segments:
             if segment in _WILDCARDS or (segment[:1] == ":" and not TOKEN.fullmatch(segment[1:])):

@@ -4,7 +4,6 @@ from collections import Counter
 
 import anyio
 
-from wasmllm.errors import ConfigError
 from wasmllm.ledger import Places
 from wasmllm.waking import Signal
 
@@ -23,11 +22,6 @@ class Admission:
 
     def share_among(self, tenants: int) -> None:
         """At any time. Requests in flight keep their places."""
-        if self._total < tenants:
-            raise ConfigError(
-                f"`limits.max_concurrent_requests` ({self._total}) is too few for {tenants} apps; "
-                "raise it"
-            )
         self._reserved = max(1, self._total // (2 * max(1, tenants)))
         self._common = self._total - tenants * self._reserved
 

@@ -48,6 +48,12 @@ class Client:
     def has_left(self) -> bool:
         return self._connection.lost
 
+    @property
+    def has_body(self) -> bool:
+        return any(
+            name in (b"content-length", b"transfer-encoding") for name, _ in self.visit.headers
+        )
+
     def on_leaving(self, stop: Callable[[], object]) -> None:
         """Call `stop`, on the event loop, if the client leaves before its answer has ended."""
         self._on_leaving = stop

@@ -65,6 +65,7 @@ class Sandbox:
     def __init__(self) -> None:
         self.engine = new_engine()
         self.pooling_engines: list[Engine] = []
+        self._ticking = threading.Lock()
         self._closed = threading.Event()
         self._clock = threading.Thread(target=self._tick, name="wasmllm-epoch", daemon=True)
         self._clock.start()
@@ -78,6 +79,10 @@ class Sandbox:
     def close(self) -> None:
         self._closed.set()
         self._clock.join()
+
+    def close_pool(self, engine: Engine) -> None:
+        with self._ticking, engine:
+            self.pooling_engines.remove(engine)
 
     def compile(self, path: Path) -> Compiled:
         return compile_component(self.engine, path)
@@ -94,8 +99,9 @@ class Sandbox:
 
     def _tick(self) -> None:
         while not self._closed.wait(EPOCH_SECONDS):
-            for engine in (self.engine, *self.pooling_engines):
-                engine.increment_epoch()
+            with self._ticking:
+                for engine in (self.engine, *self.pooling_engines):
+                    engine.increment_epoch()
 
 
 class Program:
@@ -180,6 +186,11 @@ class Program:
         if compiled := self.compiled.on(engine):
             return Program(engine, self.path, compiled, self._interfaces, self._system_wasi)
         return None
+
+    def close(self) -> None:
+        """Unmaps its code, once its instances have ended."""
+        self._linker.close()
+        self.compiled.component.close()
 
     def _start(self, store: Store, guest: Guest, process: Process | None) -> StockInstance:
         # Wasmtime limits each memory by itself, so a component's memories share the allowance.

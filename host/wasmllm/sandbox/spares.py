@@ -9,7 +9,7 @@ overflows into ordinary instances.
 import resource
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
@@ -31,12 +31,12 @@ class Spares:
 
     def __init__(self, sandbox: Sandbox, program: Program, limits: Limits) -> None:
         """Raises ComponentError for a program that cannot start within `limits`."""
-        self._program = self._source = program
+        self.program = program
         self._limits = limits
         self._ready: list[Spare] = []
         self._slots = threading.Semaphore(SLOTS if program.start_ahead(limits) else 0)
-        if pooled := _pooled(sandbox, program, limits):
-            self._source = pooled
+        self._pool = ExitStack()
+        self._source = _pooled(sandbox, program, limits, self._pool)
         self._refill()
 
     @contextmanager
@@ -45,7 +45,7 @@ class Spares:
         try:
             program, spare = self._source, self._ready.pop()
         except IndexError:
-            program, spare = self._program, None
+            program, spare = self.program, None
         try:
             with program.instantiate(guest, spare=spare) as instance:
                 yield instance
@@ -53,6 +53,12 @@ class Spares:
             if spare:
                 self._slots.release()
                 self._refill()
+
+    def close(self) -> None:
+        """Give back the pool and its slots. No instance may be running."""
+        while self._ready:
+            self._ready.pop().store.close()
+        self._pool.close()
 
     def _refill(self) -> None:
         """A slot whose instance does not start is given up; guests then start their own."""
@@ -62,13 +68,14 @@ class Spares:
                     self._ready.append(spare)
 
 
-def _pooled(sandbox: Sandbox, program: Program, limits: Limits) -> Program | None:
+def _pooled(sandbox: Sandbox, program: Program, limits: Limits, stack: ExitStack) -> Program:
+    """The program on a pool of its own, if it can have one."""
     # Wasmtime aborts the process if it cannot reserve a pool's addresses.
     confined = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
     full = len(sandbox.pooling_engines) >= MAX_POOLS
     memories = max(1, program.compiled.memories)
     if confined or full or memories > _MAX_MEMORIES or limits.instance_memory_mib > _MAX_SLOT_MIB:
-        return None
+        return program
     engine = new_engine(
         total_memories=SLOTS * (memories + 1),  # A heap for garbage-collected values takes one too.
         total_gc_heaps=SLOTS,
@@ -81,6 +88,8 @@ def _pooled(sandbox: Sandbox, program: Program, limits: Limits) -> Program | Non
         linear_memory_keep_resident=RESIDENT_BYTES // memories,
         table_keep_resident=1 << 20,
     )
-    if pooled := program.on(engine):
-        sandbox.pooling_engines.append(engine)
-    return pooled
+    if not (pooled := program.on(engine)):
+        return program
+    sandbox.pooling_engines.append(engine)
+    stack.callback(sandbox.close_pool, engine)
+    return stack.enter_context(closing(pooled))

@@ -1,17 +1,27 @@
 """What outlives a request: key-value stores and SQLite databases, in Spin's own files."""
 
-from collections.abc import Mapping
+from contextlib import closing
 
+from wasmllm.capabilities import AppContext, Capability, Grants, Prepare
 from wasmllm.capabilities.state import key_value, sqlite
 from wasmllm.capabilities.state.database import Database
 from wasmllm.sandbox import Guest
 
-INTERFACES = (*key_value.INTERFACES, *sqlite.INTERFACES)
+
+def _configure(app: AppContext) -> Prepare:
+    opened = {}
+    for (kind, label), path in app.state_files.items():
+        database = Database(path, app.limits, key_value.SCHEMA if kind == "key_value_store" else "")
+        opened[kind, label] = app.resources.enter_context(closing(database))
+
+    def prepare(guest: Guest, grants: Grants) -> None:
+        stores = {label: opened["key_value_store", label] for label in grants.key_value_stores}
+        databases = {label: opened["sqlite_database", label] for label in grants.sqlite_databases}
+        keys = guest.provide(key_value.KeyValue(guest, stores))
+        guest.provide(key_value.NumberedKeyValue(guest, keys))
+        guest.provide(sqlite.NumberedSqlite(guest.provide(sqlite.Sqlite(guest, databases))))
+
+    return prepare
 
 
-def provide(
-    guest: Guest, stores: Mapping[str, Database], databases: Mapping[str, Database]
-) -> None:
-    """Let one instance open these labels, and no others."""
-    key_value.provide(guest, stores)
-    sqlite.provide(guest, databases)
+CAPABILITY = Capability((*key_value.INTERFACES, *sqlite.INTERFACES), _configure)

@@ -31,10 +31,12 @@ class Full(StateError):
 
 
 class Database:
-    """Held open while the host runs: the last connection to close would rewrite the file."""
+    """Held open while its app is: the last connection to close would rewrite the file."""
 
     def __init__(self, path: Path, limits: Limits, schema: str = "") -> None:
         self.path = path
+        self.waiting: list[Guest] = []
+        """Those that found it locked, in order. A session that lets go of it wakes the first."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._anchor = sqlite3.connect(
@@ -55,13 +57,6 @@ class Database:
             self._anchor.close()
             raise _unusable(path, error) from None
 
-    def run_script(self, script: str) -> None:
-        """The operator's statements, to which no limit applies."""
-        with closing(sqlite3.connect(self.path, LOCK_PATIENCE_SECONDS)) as connection:
-            connection.execute("PRAGMA foreign_keys = ON")
-            connection.executescript(script)
-            connection.commit()
-
     def close(self) -> None:
         self._anchor.close()
 
@@ -71,6 +66,7 @@ class Session:
 
     def __init__(self, database: Database, guest: Guest) -> None:
         self._guest = guest
+        self._waiting = database.waiting
         # A byte on its way into a guest takes many times its size in the host.
         self._max_bytes = min(guest.limits.host_memory_mib << 17, 1 << 29)
         self._closing = threading.Lock()
@@ -97,14 +93,17 @@ class Session:
         while True:
             self._guest.check()
             try:
-                return self._attempt(statement, parameters)
+                result = self._attempt(statement, parameters)
+                if not self.connection.in_transaction:
+                    self._wake_next()
+                return result
             except (sqlite3.Error, MemoryError, OverflowError, ValueError) as error:
                 self._guest.check()
                 code = getattr(error, "sqlite_errorcode", None)
                 busy = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_BUSY_RECOVERY)
                 if not busy or time.monotonic() > patience:
                     raise self._failure(error, code) from None
-            self._guest.wait(lambda: False, time.monotonic() + random.uniform(0, pause))
+            self._wait_in_line(random.uniform(0, pause))
             pause = min(2 * pause, 0.05)
 
     @contextmanager
@@ -133,6 +132,21 @@ class Session:
                 self._closed = True
                 self.connection.close()
                 self._cache.close()
+        self._wake_next()
+
+    def _wait_in_line(self, seconds: float) -> None:
+        """The time limit is for a lock held elsewhere, as by another process: that wakes nobody."""
+        guest = self._guest
+        self._waiting.append(guest)
+        try:
+            guest.wait(lambda: guest not in self._waiting, time.monotonic() + seconds)
+        finally:
+            with suppress(ValueError):
+                self._waiting.remove(guest)
+
+    def _wake_next(self) -> None:
+        with suppress(IndexError):
+            self._waiting.pop(0).wake()
 
     def _configure(self) -> None:
         self.connection.text_factory = lambda data: data.decode(errors="replace")

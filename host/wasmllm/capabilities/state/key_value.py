@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from wasmllm.capabilities.state.database import Database, Session, StateError, size_of
-from wasmllm.capabilities.state.grants import Grants
+from wasmllm.capabilities.state.labels import Labels
 from wasmllm.sandbox import Err, Guest, Interface, Variant
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS spin_key_value (
@@ -61,11 +61,11 @@ class Snapshot:
 class KeyValue:
     def __init__(self, guest: Guest, stores: Mapping[str, Database]) -> None:
         self._guest = guest
-        self._grants = Grants(guest, "key_value_stores", stores)
+        self._labels = Labels(guest, "key_value_stores", stores)
         self._sessions: dict[Database, Session] = {}
 
     def open(self, label: str) -> Store:
-        database = self._grants.require(label)
+        database = self._labels.require(label)
         if database not in self._sessions:
             self._sessions[database] = Session(database, self._guest)
         return Store(self._sessions[database], label)
@@ -162,10 +162,6 @@ class NumberedKeyValue:
 
 def _other(error: StateError) -> Variant:
     return Variant("other", str(error))
-
-
-def provide(guest: Guest, stores: Mapping[str, Database]) -> None:
-    guest.provide(NumberedKeyValue(guest, guest.provide(KeyValue(guest, stores))))
 
 
 _WASI = "wasi:keyvalue/{}@0.2.0-draft2"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from wasmllm.capabilities.state.database import Database, Full, Session, StateError
-from wasmllm.capabilities.state.grants import Grants
+from wasmllm.capabilities.state.labels import Labels
 from wasmllm.sandbox import Err, Guest, Interface, Interrupted, Variant
 
 _CASES = {int: "integer", float: "real", str: "text", bytes: "blob", type(None): "null"}
@@ -55,11 +55,11 @@ class Connection:
 class Sqlite:
     def __init__(self, guest: Guest, databases: Mapping[str, Database]) -> None:
         self._guest = guest
-        self._grants = Grants(guest, "sqlite_databases", databases)
+        self._labels = Labels(guest, "sqlite_databases", databases)
         self._watchdog: _Watchdog | None = None
 
     def connection_open(self, label: str) -> Connection:
-        session = Session(self._grants.require(label), self._guest)
+        session = Session(self._labels.require(label), self._guest)
         session.connection.set_authorizer(_authorize)
         session.connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 4096)
         if sys.version_info >= (3, 12):
@@ -141,10 +141,6 @@ def _authorize(action: int, first: str | None, second: str | None, *_: object) -
 
 def _error(error: StateError) -> Variant:
     return Variant("database-full") if isinstance(error, Full) else Variant("io", str(error))
-
-
-def provide(guest: Guest, databases: Mapping[str, Database]) -> None:
-    guest.provide(NumberedSqlite(guest.provide(Sqlite(guest, databases))))
 
 
 INTERFACES = (

@@ -6,28 +6,26 @@ from wasmllm.wasi.http.errors import HttpError
 from wasmllm.wasi.http.fields import Fields
 from wasmllm.wasi.http.outbound import FutureResponse, Network, Origin, Outbound
 
-__all__ = ["HANDLE", "INTERFACES", "HttpError", "Network", "Origin", "Outbound"]
+__all__ = ["HANDLE", "OUTGOING_HANDLER", "TYPES", "HttpError", "Network", "Origin", "Outbound"]
 
 HANDLE = ("wasi:http/incoming-handler@0.2.6", "handle")
 
-INTERFACES = (
-    Interface(
-        "wasi:http/types@0.2.6",
-        messages.Types,
-        {
-            "fields": Fields,
-            "incoming-request": messages.IncomingRequest,
-            "incoming-response": messages.IncomingResponse,
-            "outgoing-request": messages.OutgoingRequest,
-            "outgoing-response": messages.OutgoingResponse,
-            "request-options": messages.RequestOptions,
-            "incoming-body": bodies.IncomingBody,
-            "outgoing-body": bodies.OutgoingBody,
-            "future-trailers": bodies.FutureTrailers,
-            "future-incoming-response": FutureResponse,
-        },
-    ),
-    Interface(
-        "wasi:http/outgoing-handler@0.2.6", Outbound, errors={HttpError: lambda error: error.code}
-    ),
+TYPES = Interface(
+    "wasi:http/types@0.2.6",
+    messages.Types,
+    {
+        "fields": Fields,
+        "incoming-request": messages.IncomingRequest,
+        "incoming-response": messages.IncomingResponse,
+        "outgoing-request": messages.OutgoingRequest,
+        "outgoing-response": messages.OutgoingResponse,
+        "request-options": messages.RequestOptions,
+        "incoming-body": bodies.IncomingBody,
+        "outgoing-body": bodies.OutgoingBody,
+        "future-trailers": bodies.FutureTrailers,
+        "future-incoming-response": FutureResponse,
+    },
+)
+OUTGOING_HANDLER = Interface(
+    "wasi:http/outgoing-handler@0.2.6", Outbound, errors={HttpError: lambda error: error.code}
 )

@@ -1,15 +1,17 @@
-"""A guest's own requests. They run on the event loop, so a guest can have several under way."""
+"""A guest's own requests. They run on an event loop, so a guest can have several under way."""
 
-import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass
+from functools import partial
 
 import httpx
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from wasmllm.sandbox import Err, Guest, LimitExceeded, Ok
 from wasmllm.wasi.http.errors import HttpError
@@ -20,6 +22,7 @@ from wasmllm.wasi.io import Pollable
 
 logger = logging.getLogger(__name__)
 
+_IDLE_CONNECTIONS = 32
 _SELF = ("", "self.alt")
 """The hosts by which Spin's SDKs mean the app itself."""
 _ERROR_CODES: dict[type[BaseException], str] = {
@@ -36,24 +39,38 @@ _ERROR_CODES: dict[type[BaseException], str] = {
 
 @dataclass(frozen=True)
 class Origin:
-    """How an app reaches its own routes."""
+    """How an app reaches its own routes. A trigger that knows provides the guest with one."""
 
-    url: httpx.URL
+    authority: str
     host_header: str
 
 
-@dataclass(frozen=True)
 class Network:
-    """What one component may reach, and through what.
+    """One app's connections, and the event loop that serves them. Apps share neither.
 
     A bare transport follows no redirect, keeps no cookie and decodes no body: all that is left to
     the guest, whose every request is then checked.
     """
 
-    loop: asyncio.AbstractEventLoop
-    transport: Callable[[], httpx.AsyncBaseTransport]
-    allows: Callable[[httpx.URL], bool]
-    own_origin: Origin | None = None
+    def __init__(self, resources: ExitStack) -> None:
+        self._resources = resources
+        self._lock = threading.Lock()
+        self._opened: tuple[BlockingPortal, httpx.AsyncHTTPTransport] | None = None
+
+    def start(
+        self, transfer: Callable[[httpx.AsyncHTTPTransport], Awaitable[None]]
+    ) -> Future[None]:
+        with self._lock:  # On first use, since loading certificates is slow.
+            portal, transport = self._opened = self._opened or self._open()
+        return portal.start_task_soon(transfer, transport)
+
+    def _open(self) -> tuple[BlockingPortal, httpx.AsyncHTTPTransport]:
+        limits = httpx.Limits(max_keepalive_connections=_IDLE_CONNECTIONS)
+        transport = httpx.AsyncHTTPTransport(limits=limits)
+        loop = start_blocking_portal(backend_options={"use_uvloop": True})
+        portal = self._resources.enter_context(loop)
+        self._resources.callback(portal.call, transport.aclose)
+        return portal, transport
 
 
 class FutureResponse:
@@ -96,9 +113,13 @@ class FutureResponse:
 
 
 class Outbound:
-    def __init__(self, guest: Guest, network: Network) -> None:
+    def __init__(
+        self, guest: Guest, network: Network, allows: Callable[[httpx.URL], bool], allows_self: bool
+    ) -> None:
         self._guest = guest
         self._network = network
+        self._allows = allows
+        self._origin: Origin | None = guest.hosts.get(Origin) if allows_self else None
         self._under_way: list[FutureResponse] = []
         self._denied = False
 
@@ -157,8 +178,7 @@ class Outbound:
             method, target, headers=[(b"host", host), *fields.on_the_wire()], stream=_Content(body)
         )
         future = FutureResponse(self._guest, body)
-        transfer = self._transfer(self._network.transport(), request, options, future)
-        future.task = asyncio.run_coroutine_threadsafe(transfer, self._network.loop)
+        future.task = self._network.start(partial(self._transfer, request, options, future))
         self._under_way.append(future)
         return future
 
@@ -167,14 +187,15 @@ class Outbound:
         try:
             url = httpx.URL(text)
             valid = url.scheme in ("http", "https", "") and (url.port or 0) < 1 << 16
-            host, origin = url.host, self._network.own_origin
+            host, origin = url.host, self._origin
         except (httpx.InvalidURL, UnicodeError):
             valid = False
         if not valid or url.userinfo or (host and not url.scheme):
             raise HttpError("HTTP-request-URI-invalid")
         if host in _SELF and origin:
-            return origin.url.copy_with(raw_path=url.raw_path), origin.host_header.encode()
-        if host not in _SELF and self._network.allows(url):
+            own = httpx.URL(f"http://{origin.authority}", raw_path=url.raw_path)
+            return own, origin.host_header.encode()
+        if host not in _SELF and self._allows(url):
             return url, url.netloc
         if not self._denied:
             self._denied = True
@@ -190,10 +211,10 @@ class Outbound:
 
     async def _transfer(
         self,
-        transport: httpx.AsyncBaseTransport,
         request: httpx.Request,
         options: RequestOptions,
         future: FutureResponse,
+        transport: httpx.AsyncHTTPTransport,
     ) -> None:
         timeouts = {"connect": _seconds(options.connect), "read": _seconds(options.first_byte)}
         request.extensions["timeout"] = timeouts

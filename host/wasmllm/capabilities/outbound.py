@@ -1,9 +1,10 @@
-"""Spin's own outbound interface, on the checks and limits of wasi:http."""
+"""Outbound requests: wasi:http's, and Spin's own interface on the same checks and limits."""
 
 from dataclasses import dataclass
 
+from wasmllm.capabilities import AppContext, Capability, Grants, Prepare
 from wasmllm.sandbox import Guest, Interface, Record
-from wasmllm.wasi.http import HttpError, Outbound
+from wasmllm.wasi.http import OUTGOING_HANDLER, HttpError, Network, Outbound
 
 _ERRORS = {
     "HTTP-request-denied": "destination-not-allowed",
@@ -15,21 +16,31 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class SpinHttp:
-    guest: Guest
+    outbound: Outbound
 
     def send_request(self, request: Record) -> dict[str, object]:
         """As in Spin, `params` is not sent: a query belongs in the URI."""
-        outbound: Outbound = self.guest.hosts[Outbound]
         headers = [(name, value.encode()) for name, value in request.headers]
-        status, fields, body = outbound.fetch(
+        status, fields, body = self.outbound.fetch(
             request.method.upper(), request.uri, headers, request.body or b""
         )
         texts = [(name, value.decode(errors="replace")) for name, value in fields]
         return {"status": status, "headers": texts, "body": body}
 
 
-INTERFACE = Interface(
+def _configure(app: AppContext) -> Prepare:
+    network = Network(app.resources)
+
+    def prepare(guest: Guest, grants: Grants) -> None:
+        outbound = guest.provide(Outbound(guest, network, grants.allows, grants.allows_self))
+        guest.provide(SpinHttp(outbound))
+
+    return prepare
+
+
+_SPIN = Interface(
     "fermyon:spin/http",
     SpinHttp,
     errors={HttpError: lambda error: _ERRORS.get(error.code.case, "request-error")},
 )
+CAPABILITY = Capability((OUTGOING_HANDLER, _SPIN), _configure)

@@ -9,7 +9,7 @@ from wasmllm.sandbox import Err, Guest
 logger = logging.getLogger(__name__)
 
 
-class Grants:
+class Labels:
     def __init__(self, guest: Guest, key: str, databases: Mapping[str, Database]) -> None:
         self._guest = guest
         self._key = key

@@ -1,0 +1,130 @@
+"""Apps that can be opened, called and closed at any time, by any trigger."""
+
+import contextvars
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from wasmllm.apps.deployment import AppPlan, Deployment
+from wasmllm.calls import Backend
+from wasmllm.capabilities import AppContext, llm, outbound, state, system, variables
+from wasmllm.config.limits import Limits
+from wasmllm.errors import ComponentError
+from wasmllm.ledger import Ledgers
+from wasmllm.sandbox import Guest, Instance, Sandbox, Spares
+
+T = TypeVar("T")
+
+_CAPABILITIES = [each.CAPABILITY for each in (system, llm, state, variables, outbound)]
+_INTERFACES = [interface for each in _CAPABILITIES for interface in each.interfaces]
+
+
+def load(sandbox: Sandbox, plan: AppPlan, limits: Limits, stack: ExitStack) -> dict[str, Spares]:
+    """Compile, link and check an app's components, which last until `stack` closes."""
+    loaded = {}
+    for name, component in plan.components.items():
+        program = stack.enter_context(closing(sandbox.load(component.source, _INTERFACES)))
+        program.require(*component.export)
+        loaded[name] = stack.enter_context(closing(Spares(sandbox, program, limits)))
+    return loaded
+
+
+class Host:
+    """What apps share. `observe` wraps each guest's run, on its thread, and is given its name."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        backend: Backend,
+        ledgers: Ledgers,
+        observe: Callable[[str], AbstractContextManager[object]] = lambda _: nullcontext(),
+    ) -> None:
+        self.limits, self.ledgers, self.observe = limits, ledgers, observe
+        self._backend = backend
+        self._resources = ExitStack()
+        self._sandbox = self._resources.enter_context(Sandbox())
+        self.threads = self._resources.enter_context(
+            ThreadPoolExecutor(limits.max_concurrent_requests, "wasmllm-guest")
+        )
+
+    @contextmanager
+    def open(self, deployment: Deployment) -> Iterator[list["App"]]:
+        """All of its apps or none. No state is touched until every component has loaded."""
+        with ExitStack() as stack:
+            owned = {plan: stack.enter_context(ExitStack()) for plan in deployment.apps}
+            loaded = {plan: load(self._sandbox, plan, self.limits, owned[plan]) for plan in owned}
+            files = deployment.state.place(lambda: self._scratch)
+            apps = []
+            for plan, resources in owned.items():
+                context = AppContext(self.limits, self._backend, resources, files[plan.name])
+                apps.append(stack.enter_context(closing(App(self, plan, loaded[plan], context))))
+            yield apps
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @cached_property
+    def _scratch(self) -> Path:
+        """For state that has no place of its own. It outlasts any one version of an app."""
+        return Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
+
+
+class App:
+    """One version of an app. It owns its components, its open state and its connections."""
+
+    def __init__(
+        self, host: Host, plan: AppPlan, loaded: dict[str, Spares], context: AppContext
+    ) -> None:
+        self.name, self.context = plan.name, context
+        self._host, self._plan, self._loaded = host, plan, loaded
+        self._ledger = host.ledgers[plan.name]
+        self._preparations = [capability.configure(context) for capability in _CAPABILITIES]
+        self._users = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def guest(self, component: str) -> Guest:
+        """For one `call`. Its time runs from now."""
+        limits = self._host.limits
+        return Guest(
+            f"{self.name}/{component}", limits, limits.request_timeout_seconds, self._ledger
+        )
+
+    def call(self, component: str, guest: Guest, work: Callable[[Instance], T]) -> Future[T]:
+        """Run `work` on a guest thread, with a fresh instance, in the caller's context."""
+
+        def run() -> T:
+            with closing(guest), self._host.observe(guest.name):
+                for prepare in self._preparations:
+                    prepare(guest, self._plan.components[component].grants)
+                with self._loaded[component].instantiate(guest) as instance:
+                    return work(instance)
+
+        self.retain()
+        future = self._host.threads.submit(contextvars.copy_context().run, run)
+        future.add_done_callback(lambda _: self.release())
+        return future
+
+    def retain(self) -> None:
+        """Hold off `close` until `release`."""
+        with self._changed:
+            if self._closed:
+                raise ComponentError(f"{self.name} has been closed; open it again")
+            self._users += 1
+
+    def release(self) -> None:
+        with self._changed:
+            self._users -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Blocks until its calls have ended, so never on an event loop."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._users)
+            self._closed = True
+        self.context.resources.close()

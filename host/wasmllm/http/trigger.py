@@ -1,0 +1,116 @@
+"""The ASGI app that routes each request to a fresh guest."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from starlette.types import Receive, Scope, Send
+
+from wasmllm.apps.host import App
+from wasmllm.config.limits import Limits
+from wasmllm.config.manifest_tables import StaticResponse
+from wasmllm.http.exchange import Exchange, too_large
+from wasmllm.http.routing import Mount, Router
+from wasmllm.listening import Admission, BodyTooLarge, Client, Visit, authority
+from wasmllm.wasi.http import Origin
+from wasmllm.wasi.http.fields import received
+from wasmllm.wasi.http.messages import AUTHORITY, RequestHead
+
+_RESERVED = "/.well-known/spin/"
+
+
+class Trigger:
+    """`observe` wraps each routed request, whose guest sees the context variables that it sets."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        observe: Callable[[Visit], AbstractContextManager[object]] = lambda _: nullcontext(),
+    ) -> None:
+        self._limits = limits
+        self._observe = observe
+        self._admission = Admission(limits.max_concurrent_requests, 0)
+        self.route(Router([]), [])
+
+    def route(self, router: Router, apps: Sequence[App]) -> None:
+        """Before serving, or on the event loop. Requests in flight keep the apps that they have."""
+        self._router, self._apps = router, {app.name: app for app in apps}
+        self._admission.share_among(len(apps))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = Client(scope, receive, send)
+        path, headers = scope["raw_path"].decode(), scope["headers"]
+        hosts = [value.decode("latin-1") for name, value in headers if name == b"host"]
+        host = hosts[0] if hosts else authority(*scope["server"])
+        head_size = sum(len(name) + len(value) + 4 for name, value in headers)
+        if head_size + len(path) + len(scope["query_string"]) > self._limits.headers_kib << 10:
+            await client.say(431, "The request's head is too large (limits.headers_kib).\n")
+        elif len(hosts) > 1 or not AUTHORITY.fullmatch(host):
+            await client.say(400, "The Host header is invalid.\n")
+        elif path == f"{_RESERVED}health":
+            await client.say(200, "OK")
+        elif path.startswith(_RESERVED) or not (mount := self._router.find(host, path)):
+            await client.say(404, "No route matches this path.\n")
+        else:
+            client.visit.app, client.visit.route = mount.app.name, mount.pattern or "/"
+            with self._observe(client.visit):
+                await self._answer(mount, host, client)
+
+    async def _answer(self, mount: Mount, host: str, client: Client) -> None:
+        app, target, limits = self._apps[mount.app.name], mount.route.target, self._limits
+        if isinstance(target, StaticResponse):
+            return await _send_static(client, target)
+        try:
+            client.check_length(limits.request_body_mib)
+        except BodyTooLarge:
+            client.visit.outcome = "refused"
+            return await client.say(413, too_large(limits.request_body_mib))
+        app.retain()
+        try:
+            if not await self._admission.enter(app.name):
+                client.visit.outcome = "refused"
+                text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
+                return await client.say(503, text, (b"retry-after", b"1"))
+            try:
+                guest = app.guest(target)
+                guest.provide(self._origin(mount, *client.scope["server"]))
+                await Exchange(guest, client, _head(mount, host, client.scope)).run(app, target)
+            finally:
+                self._admission.leave(app.name)
+        finally:
+            app.release()
+
+    def _origin(self, mount: Mount, address: str, port: int) -> Origin:
+        """Our end of this very connection: the client's Host header could name any machine."""
+        ours = authority(address, port)
+        return Origin(ours, f"{mount.label}.localhost:{port}" if len(self._apps) > 1 else ours)
+
+
+def _head(mount: Mount, host: str, scope: Scope) -> RequestHead:
+    path, query = scope["raw_path"].decode(), scope["query_string"].decode(errors="replace")
+    target = f"{path}?{query}" if query else path
+    ours = [
+        ("spin-full-url", f"{scope['scheme']}://{host}{target}".encode()),
+        ("spin-client-addr", authority(*scope["client"] or ("0.0.0.0", 0)).encode()),
+        *mount.headers(path),
+    ]
+    # A guest trusts these headers, so a client cannot supply them.
+    names = {name for name, _ in ours}
+    theirs = [
+        (name, value)
+        for name, value in received(scope["headers"])
+        if name not in names and not name.startswith("spin-path-match-")
+    ]
+    return RequestHead(scope["method"], scope["scheme"], host, target, theirs + ours)
+
+
+async def _send_static(client: Client, response: StaticResponse) -> None:
+    headers = [
+        (name.encode(), value.strip().encode())
+        for name, value in response.headers.items()
+        if name.lower() not in ("content-length", "transfer-encoding")
+    ]
+    if response.status_code in (204, 304):
+        await client.begin(response.status_code, headers)
+        await client.end()
+    else:
+        await client.respond(response.status_code, response.body.encode(), *headers)

@@ -1,0 +1,121 @@
+"""Apps come and go while their host lives."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tests.support.apps import STATE, write_manifest
+from tests.support.upstream import upstream
+from tests.support.wat import SILENT, write_component
+from wasmllm.apps.deployment import Deployment, Settings
+from wasmllm.apps.host import Host
+from wasmllm.capabilities.state.key_value import KeyValue
+from wasmllm.config.manifest import load_manifest
+from wasmllm.config.runtime import load_runtime_config
+from wasmllm.errors import ComponentError
+from wasmllm.ledger import Ledgers
+from wasmllm.wasi.http import HANDLE, Outbound
+from wasmllm.wasi.http.messages import IncomingRequest, RequestHead, ResponseOutparam
+from wasmllm.wasi.http.pipe import Pipe
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setenv("WASMLLM_CACHE_DIR", str(tmp_path / "cache"))
+    text = 'key_value_store.default.type = "spin"\nlimits.max_concurrent_requests = 2'
+    (tmp_path / "config.toml").write_text(text)
+    return load_runtime_config(tmp_path / "config.toml")
+
+
+@pytest.fixture
+def host(config):
+    with closing(Host(config.tables.limits, None, Ledgers(config))) as host:
+        yield host
+
+
+def manifest(folder, grants=STATE, name="app", text=SILENT):
+    path = write_manifest(folder / name / "spin.toml", grants, name=name)
+    write_component(path.parent / "app.wasm", text)
+    return load_manifest(path)
+
+
+def count(app, also=lambda guest: None):
+    """Runs the guest, and then counts in its store as it would."""
+    guest = app.guest("main")
+
+    def work(instance):
+        request = IncomingRequest(guest, RequestHead("GET", "http", "a", "/", []), Pipe(guest))
+        instance.call(*HANDLE, request, ResponseOutparam())
+        also(guest)
+        stores = guest.hosts[KeyValue]
+        return stores.increment(stores.open("default"), "calls", 1)
+
+    return app.call("main", guest, work)
+
+
+def usage():
+    gc.collect()
+    process = psutil.Process()
+    threads = [each for each in threading.enumerate() if "wasmllm-guest" not in each.name]
+    return len(threads), process.num_fds(), process.memory_info()
+
+
+def test_an_app_is_opened_called_and_closed_200_times_and_nothing_grows(tmp_path, config, host):
+    app, closed, usages = manifest(tmp_path), [], []
+    for number in range(1, 221):
+        with host.open(Deployment([app], config, Settings())) as [opened]:
+            assert count(opened).result() == number
+            assert len(host._sandbox.pooling_engines) == 1
+        if number % 20 == 0:
+            closed.append(opened)  # Closing must be enough, without the collector's help.
+        if number in (20, 220):
+            usages.append(usage())
+    (threads, descriptors, before), (threads_after, descriptors_after, after) = usages
+    assert threads_after <= threads
+    assert descriptors_after <= descriptors
+    assert after.rss - before.rss < 4 << 20
+    assert after.vms - before.vms < 1 << 30  # One pool reserves 24 GiB.
+
+
+def test_closing_an_app_ends_its_connections_and_their_thread(tmp_path, config, host):
+    def fetch(guest):
+        assert guest.hosts[Outbound].fetch("GET", site.url, [], b"")[2] == b"page"
+
+    with upstream({"/": (200, {}, b"page")}) as site:
+        app = manifest(tmp_path, f'{STATE}allowed_outbound_hosts = ["{site.url}"]')
+        with host.open(Deployment([app], config, Settings())) as [opened]:
+            count(opened, fetch).result()
+            [loop] = [each for each in threading.enumerate() if "portal" in each.name]
+        assert not loop.is_alive()
+
+
+def test_a_new_version_opens_beside_the_old_which_closes_when_its_calls_end(tmp_path, config, host):
+    deployment, go = Deployment([manifest(tmp_path)], config, Settings()), threading.Event()
+    with (
+        host.open(deployment) as [old],
+        host.open(deployment) as [new],
+        ThreadPoolExecutor() as pool,
+    ):
+        slow = count(old, lambda _: go.wait(60))
+        closed = pool.submit(old.close)
+        assert count(new).result() == 1
+        assert not wait([closed], 0.1).done
+        go.set()
+        assert (slow.result(), closed.result(), count(new).result()) == (2, None, 3)
+        with pytest.raises(ComponentError, match="app has been closed"):
+            count(old)
+
+
+def test_one_bad_component_opens_nothing_and_touches_no_state(tmp_path, config, host):
+    apps = [manifest(tmp_path), manifest(tmp_path, name="bad", text="(component)")]
+    with (
+        pytest.raises(ComponentError, match="does not export"),
+        host.open(Deployment(apps, config, Settings())),
+    ):
+        pass
+    assert not host._sandbox.pooling_engines
+    assert not list(tmp_path.rglob(".spin"))
