@@ -1,5 +1,6 @@
 """The apps of one host, and what each of their components is granted."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from wasmllm.config.runtime import LOCAL_FILE, RuntimeConfig
 from wasmllm.errors import ConfigError, WasmllmError
 from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLE
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,14 @@ class Deployment:
             )
         self._manifests = manifests
         self.state = State(manifests, config)
-        self.notices = [*config.notices, *_unused(settings.variables, manifests)]
+        self._notices = [*config.notices, *_unused(settings.variables, manifests)]
         """What the operator should know: keys that are not honoured, files that are left out."""
         self._config = config
         self._settings = settings
         self._secrets = _secret_files(config)
         self.apps = [self._app(manifest) for manifest in manifests]
+        for notice in self._notices:
+            logger.warning("%s", notice)
 
     @property
     def models(self) -> list[str]:
@@ -70,7 +75,7 @@ class Deployment:
         return sorted({name for component in components for name in component.ai_models})
 
     def _app(self, manifest: Manifest) -> AppPlan:
-        self.notices += [f"{manifest.path}: {notice}" for notice in manifest.notices]
+        self._notices += [f"{manifest.path}: {notice}" for notice in manifest.notices]
         with _located(str(manifest.path)):
             folders = self._dotenv_folders(manifest)
             values = variables.resolve(manifest, self._config, self._settings.variables, folders)
@@ -94,8 +99,8 @@ class Deployment:
             mounts = Mounts(manifest.directory, component, self._is_private)
         with _located(f"{place}`"):
             source = locate_source(manifest.directory, component)
-        self.notices += [f"{hosts_key}: {notice}" for notice in hosts.notices]
-        self.notices += [f"{files_key}: {notice}" for notice in mounts.notices]
+        self._notices += [f"{hosts_key}: {notice}" for notice in hosts.notices]
+        self._notices += [f"{files_key}: {notice}" for notice in mounts.notices]
         grants = Grants(
             models=frozenset(component.ai_models),
             environment={**component.environment, **self._settings.environment},

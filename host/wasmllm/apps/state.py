@@ -9,10 +9,8 @@ import hashlib
 import json
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
@@ -34,20 +32,12 @@ _DEFAULT_FILES: dict[StateKind, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Use:
-    app: str
-    kind: StateKind
-    label: str
-
-
 class State:
     """Making one checks the labels and touches no file."""
 
     def __init__(self, manifests: Sequence[Manifest], config: RuntimeConfig) -> None:
         self._config = config
-        self._manifests = {manifest.name: manifest for manifest in manifests}
-        self._wanted = {use: self._path(use) for each in manifests for use in _uses(each)}
+        self._apps = [(app, {x: self._path(app, *x) for x in _uses(app)}) for app in manifests]
 
     def is_private(self, path: Path) -> bool:
         """Whether a resolved path is, or holds only, state."""
@@ -55,17 +45,17 @@ class State:
 
     def place(self, scratch: Callable[[], Path]) -> Mapping[str, StateFiles]:
         """Each app's files, with their owners noted. `scratch` gives a folder for passing state."""
-        users: defaultdict[Path, dict[str, Manifest]] = defaultdict(dict)
-        for use, wanted in self._wanted.items():
-            if wanted:
-                users[wanted][use.app] = self._manifests[use.app]
-        paths = {wanted: _share_out(wanted, list(users[wanted].values())) for wanted in users}
-        files: dict[str, dict[tuple[StateKind, str], Path]] = {name: {} for name in self._manifests}
-        for use, wanted in self._wanted.items():
-            name = hashlib.sha256(repr(use).encode()).hexdigest()
-            path = paths[wanted][use.app] if wanted else scratch() / name
-            files[use.app][use.kind, use.label] = path
-        return files
+        shares = {
+            file: _share_out(file, [app for app, wanted in self._apps if file in wanted.values()])
+            for file in {file for _, wanted in self._apps for file in wanted.values() if file}
+        }
+        return {
+            app.name: {
+                use: shares[file][app.name] if file else scratch() / _digest(app.name, *use)
+                for use, file in wanted.items()
+            }
+            for app, wanted in self._apps
+        }
 
     @cached_property
     def _private(self) -> set[Path]:
@@ -78,11 +68,11 @@ class State:
         beside = {file.parent / f"{file.name}{end}" for file in files for end in _COMPANIONS}
         return beside | {file.parent / _OTHER_APPS for file in files}
 
-    def _path(self, use: Use) -> Path | None:
+    def _path(self, manifest: Manifest, kind: StateKind, label: str) -> Path | None:
         """None for state that ends with the host."""
-        config, manifest = self._config, self._manifests[use.app]
-        settings = getattr(config.tables, use.kind).get(use.label)
-        table = f"[{use.kind}.{use.label}]"
+        config = self._config
+        settings = getattr(config.tables, kind).get(label)
+        table = f"[{kind}.{label}]"
         if isinstance(settings, Unserved):
             raise ConfigError(
                 f"{config.file}: `{table}` has the type `{settings.type}`, which is not served; "
@@ -90,24 +80,28 @@ class State:
             )
         if settings is not None:
             path = config.resolve(settings.path) if settings.path else None
-        elif use.label != "default":
+        elif label != "default":
             raise ConfigError(
-                f"{manifest.path} uses `{use.label}`, which the runtime config does not define; "
+                f"{manifest.path} uses `{label}`, which the runtime config does not define; "
                 f'add `{table}` to it, with `type = "spin"` and a `path`'
             )
         elif config.state_dir_is_chosen:
-            path = config.state_dir / _DEFAULT_FILES[use.kind]
+            path = config.state_dir / _DEFAULT_FILES[kind]
         elif config.tables.state_dir == "":
             path = None
         else:
-            path = manifest.directory / DEFAULT_STATE_DIR / _DEFAULT_FILES[use.kind]
+            path = manifest.directory / DEFAULT_STATE_DIR / _DEFAULT_FILES[kind]
         return path and Path(os.path.realpath(path))
 
 
-def _uses(manifest: Manifest) -> Iterator[Use]:
+def _uses(manifest: Manifest) -> Iterator[tuple[StateKind, str]]:
     for component in manifest.served.values():
-        yield from (Use(manifest.name, "key_value_store", x) for x in component.key_value_stores)
-        yield from (Use(manifest.name, "sqlite_database", x) for x in component.sqlite_databases)
+        yield from (("key_value_store", x) for x in component.key_value_stores)
+        yield from (("sqlite_database", x) for x in component.sqlite_databases)
+
+
+def _digest(*names: str) -> str:
+    return hashlib.sha256(repr(names).encode()).hexdigest()
 
 
 def _share_out(file: Path, users: Sequence[Manifest]) -> dict[str, Path]:

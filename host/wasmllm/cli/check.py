@@ -1,6 +1,5 @@
 """`wasmllm check`."""
 
-import logging
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,8 +15,6 @@ from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
 from wasmllm.sandbox import Sandbox
 
-logger = logging.getLogger(__name__)
-
 
 @click.command()
 @manifests_option
@@ -28,8 +25,6 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     manifests = load_manifests(paths)
     config = load_config(flags, manifests)
     deployment = Deployment(manifests, config, Settings(read_flags(variables)))
-    for notice in deployment.notices:
-        logger.warning("%s", notice)
     for line in http.Router(manifests).describe("http://localhost:3000"):
         click.echo(f"route {line}")
     with Sandbox() as sandbox, ExitStack() as stack:

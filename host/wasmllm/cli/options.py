@@ -14,6 +14,19 @@ from wasmllm.logs import configure_logging
 
 Command = Callable[..., Any]
 
+admin_option = click.option(
+    "--admin-listen",
+    metavar="HOST:PORT",
+    help="Serve /metrics, /health, /ready and /status here, without asking for a key.",
+)
+
+
+def assignments(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    split = [pair.partition("=") for pair in pairs]
+    if not all(name and equals for name, equals, _ in split):
+        raise click.BadParameter("write it as NAME=VALUE")
+    return {name: value for name, _, value in split}
+
 
 @dataclass(frozen=True)
 class ConfigFlags:

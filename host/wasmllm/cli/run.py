@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from wasmllm.cli.assignments import assignments
-from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.cli.options import ConfigFlags, assignments, config_options
 from wasmllm.plugin import LlmPlugin
 
 

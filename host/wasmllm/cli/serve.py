@@ -5,8 +5,7 @@ import logging
 
 import click
 
-from wasmllm.cli.admin import admin_option
-from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.cli.options import ConfigFlags, admin_option, config_options
 from wasmllm.errors import ConfigError
 
 log = logging.getLogger(__name__)

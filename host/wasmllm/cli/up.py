@@ -13,11 +13,9 @@ from wasmllm.apps.build_commands import build_app
 from wasmllm.apps.deployment import Deployment, Settings
 from wasmllm.apps.host import Host
 from wasmllm.apps.variables import read_flags
-from wasmllm.cli.admin import admin_option
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
-from wasmllm.cli.assignments import assignments
 from wasmllm.cli.granted_models import describe_model, summary
-from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.cli.options import ConfigFlags, admin_option, assignments, config_options
 from wasmllm.cli.progress import pull_with_progress
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ModelError
@@ -76,8 +74,6 @@ def up(
     for manifest in manifests if build else ():
         build_app(manifest)
     deployment = Deployment(manifests, config, settings)
-    for notice in deployment.notices:
-        logger.warning("%s", notice)
     router = http.Router(manifests)
     with listening.listen(listen) as listener:
         _fetch_models(config, deployment.models)

@@ -1,7 +1,7 @@
 """The ASGI app that routes each request to a fresh guest."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 
 from starlette.types import Receive, Scope, Send
 
@@ -22,9 +22,7 @@ class Trigger:
     """`observe` wraps each routed request, whose guest sees the context variables that it sets."""
 
     def __init__(
-        self,
-        limits: Limits,
-        observe: Callable[[Visit], AbstractContextManager[object]] = lambda _: nullcontext(),
+        self, limits: Limits, observe: Callable[[Visit], AbstractContextManager[object]]
     ) -> None:
         self._limits = limits
         self._observe = observe
@@ -64,20 +62,17 @@ class Trigger:
         except BodyTooLarge:
             client.visit.outcome = "refused"
             return await client.say(413, too_large(limits.request_body_mib))
-        app.retain()
-        try:
+        with ExitStack() as held:
+            app.retain()
+            held.callback(app.release)
             if not await self._admission.enter(app.name):
                 client.visit.outcome = "refused"
                 text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
                 return await client.say(503, text, (b"retry-after", b"1"))
-            try:
-                guest = app.guest(target)
-                guest.provide(self._origin(mount, *client.scope["server"]))
-                await Exchange(guest, client, _head(mount, host, client.scope)).run(app, target)
-            finally:
-                self._admission.leave(app.name)
-        finally:
-            app.release()
+            held.callback(self._admission.leave, app.name)
+            guest = app.guest(target)
+            guest.provide(self._origin(mount, *client.scope["server"]))
+            await Exchange(guest, client, _head(mount, host, client.scope)).run(app, target)
 
     def _origin(self, mount: Mount, address: str, port: int) -> Origin:
         """Our end of this very connection: the client's Host header could name any machine."""
