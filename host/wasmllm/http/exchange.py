@@ -45,22 +45,23 @@ class Exchange:
     async def run(self, app: App, component: str) -> None:
         """Returns when the response and the guest have both ended, in either order."""
         self._client.on_leaving(lambda: self._guest.cancel("the client left"))
-        app.call(component, self._guest, self._work).add_done_callback(self._ended)
         try:
-            if self._client.has_body:
+            if self._client.has_sent_all:  # A task group would add a tenth to a small request.
+                await self._receive_body()
+                await self._answer(app, component)
+            else:
                 async with anyio.create_task_group() as upload:
                     upload.start_soon(self._receive_body)
-                    await self._answer()
-                    upload.cancel_scope.cancel()
-            else:
-                self._upload.end()
-                await self._answer()
+                    await self._answer(app, component)
+                    if not self._upload.ended:
+                        upload.cancel_scope.cancel()
         except anyio.get_cancelled_exc_class():
             self._guest.cancel("the host is stopping")
             self._visit.outcome = "refused"
             await self._fail(503, "The host is stopping.\n")
 
-    async def _answer(self) -> None:
+    async def _answer(self, app: App, component: str) -> None:
+        app.call(component, self._guest, self._work).add_done_callback(self._ended)
         try:
             with anyio.fail_after(self._guest.remaining()):
                 await self._respond()

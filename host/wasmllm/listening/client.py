@@ -49,10 +49,9 @@ class Client:
         return self._connection.lost
 
     @property
-    def has_body(self) -> bool:
-        return any(
-            name in (b"content-length", b"transfer-encoding") for name, _ in self.visit.headers
-        )
+    def has_sent_all(self) -> bool:
+        """If so, reading the body never waits. `cycle` is of this request, or of one behind it."""
+        return not self._connection.cycle.more_body
 
     def on_leaving(self, stop: Callable[[], object]) -> None:
         """Call `stop`, on the event loop, if the client leaves before its answer has ended."""
