@@ -51,7 +51,7 @@ def count(app, also=lambda guest: None):
         request = IncomingRequest(guest, RequestHead("GET", "http", "a", "/", []), Pipe(guest))
         instance.call(*HANDLE, request, ResponseOutparam())
         also(guest)
-        stores = guest.hosts[KeyValue]
+        stores = guest.host(KeyValue)
         return stores.increment(stores.open("default"), "calls", 1)
 
     return app.call("main", guest, work)
@@ -83,7 +83,7 @@ def test_an_app_is_opened_called_and_closed_200_times_and_nothing_grows(tmp_path
 
 def test_closing_an_app_ends_its_connections_and_their_thread(tmp_path, config, host):
     def fetch(guest):
-        assert guest.hosts[Outbound].fetch("GET", site.url, [], b"")[2] == b"page"
+        assert guest.host(Outbound).fetch("GET", site.url, [], b"")[2] == b"page"
 
     with upstream({"/": (200, {}, b"page")}) as site:
         app = manifest(tmp_path, f'{STATE}allowed_outbound_hosts = ["{site.url}"]')

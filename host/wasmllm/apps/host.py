@@ -83,7 +83,8 @@ class App:
         self.name, self.context = plan.name, context
         self._host, self._plan, self._loaded = host, plan, loaded
         self._ledger = host.ledgers[plan.name]
-        self._preparations = [capability.configure(context) for capability in _CAPABILITIES]
+        configured = [(each.interfaces, each.configure(context)) for each in _CAPABILITIES]
+        self._prepare = {x.host: prepare for interfaces, prepare in configured for x in interfaces}
         self._users = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -97,13 +98,16 @@ class App:
 
     def call(self, component: str, guest: Guest, work: Callable[[Instance], T]) -> Future[T]:
         """Run `work` on a guest thread, with a fresh instance, in the caller's context."""
+        grants = self._plan.components[component].grants
+        guest.prepare = lambda kind: self._prepare[kind](guest, grants)
 
         def run() -> T:
-            with closing(guest), self._host.observe(guest.name):
-                for prepare in self._preparations:
-                    prepare(guest, self._plan.components[component].grants)
-                with self._loaded[component].instantiate(guest) as instance:
-                    return work(instance)
+            with (
+                closing(guest),
+                self._host.observe(guest.name),
+                self._loaded[component].instantiate(guest) as instance,
+            ):
+                return work(instance)
 
         self.retain()
         future = self._host.threads.submit(contextvars.copy_context().run, run)

@@ -49,7 +49,7 @@ Prepare = Callable[[Guest, Grants], None]
 @dataclass(frozen=True)
 class Capability:
     """Its `interfaces` are linked once. `configure` runs for each app, and what that returns runs
-    for each instance, on the guest's thread, to provide the interfaces' hosts.
+    for each instance, by its first call to one of them, and provides all their hosts.
     """
 
     interfaces: Sequence[Interface]

@@ -58,6 +58,8 @@ class Guest:
         self.failure: BaseException | None = None
         """What made a host call trap. A trap itself can carry only text."""
         self.hosts: dict[type, Any] = {}
+        self.prepare: Callable[[type], object] | None = None
+        """Asked to `provide` a class of host that the guest calls and does not have yet."""
         self.handles: dict[int, Any] = {}
         self._timeout = timeout
         self._last_handle = 0
@@ -81,6 +83,12 @@ class Guest:
             self.defer(close)
         return host
 
+    def host(self, kind: type) -> Any:
+        """None if the guest was not given one."""
+        if kind not in self.hosts and self.prepare:
+            self.prepare(kind)
+        return self.hosts.get(kind)
+
     def defer(self, action: Callable[[], object]) -> None:
         """Run `action` on closing, after the handles have been closed."""
         self._deferred.append(action)
@@ -96,7 +104,7 @@ class Guest:
             except Exception:
                 logger.exception("could not free something that %s held", self.name)
         self.hosts.clear()
-        self.failure = None
+        self.failure = self.prepare = None
 
     def add(self, resource: object) -> int:
         if len(self.handles) >= self.limits.max_handles:

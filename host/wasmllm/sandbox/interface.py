@@ -63,7 +63,7 @@ class Interface:
             if (count, wanted) != arity:
                 raise reading.WrongType
             values = read(context, arguments)
-            receiver = context.guest.hosts.get(host) if host else values.pop(0)
+            receiver = context.guest.host(host) if host else values.pop(0)
             if receiver is None:
                 raise ComponentError(f"it called {self.name}, which it was not given")
             try:
