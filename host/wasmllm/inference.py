@@ -344,8 +344,8 @@ Ending = Outcome | Evaluation | Embeddings | Relevance | tuple[int, ...] | str |
 class ModelStatus:
     """What an operator sees of one loaded model. Counters run from the start of the host."""
 
-    names: tuple[str, ...]
-    state: Literal["loading", "ready", "unloaded", "failed", "remote"]
+    names: tuple[str, ...] = ()
+    state: Literal["loading", "ready", "unloaded", "failed", "remote"] = "unloaded"
     description: str = ""
     """The resolved runner, precision and device."""
     memory_bytes: int = 0

@@ -14,9 +14,15 @@ from tests.support.server import eventually
 from tests.support.tiny_models import copy_model, tiny_model
 from wasmllm.backends import worker
 from wasmllm.calls import Deadline, drain
-from wasmllm.engine.events import READ_AHEAD_TOKENS
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Chat, EmbedRequest, FinishReason, Message, RerankRequest
+from wasmllm.inference import (
+    READ_AHEAD_TOKENS,
+    Chat,
+    EmbedRequest,
+    FinishReason,
+    Message,
+    RerankRequest,
+)
 
 ENDLESS = {"max_tokens": 480, "logit_bias": ((2, -100.0),), "seed": 0}
 

@@ -8,11 +8,10 @@ import psutil
 from wasmllm.backends import open_backend
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import load_runtime_config
-from wasmllm.engine.events import Progress
 from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.errors import InferenceError
-from wasmllm.inference import Chunk, Completion, GenerateRequest, Options, Outcome, Text
+from wasmllm.inference import Chunk, Completion, GenerateRequest, Options, Outcome, Progress, Text
 from wasmllm.models.loading import load_model
 from wasmllm.store.catalog import ModelSource
 

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
@@ -35,7 +35,7 @@ class _Entry:
     worker: Worker | None = None
     expected_bytes: int = 0
     crashes_in_a_row: int = 0
-    past: ModelStatus = field(default_factory=lambda: ModelStatus((), "unloaded"))
+    past: ModelStatus = field(default_factory=ModelStatus)
 
     @property
     def live(self) -> Worker | None:
@@ -52,19 +52,16 @@ class _Entry:
         if worker is None:
             return replace(past, names=tuple(self.names))
         failed = worker.state in ("crashed", "load-failed")
-        status = ModelStatus(
-            tuple(self.names),
-            "failed" if failed else "unloaded",
-            worker.description,
-            loads=past.loads + bool(worker.description),
-            failures=past.failures + failed,
-        )
+        status = ModelStatus(state="failed" if failed else "unloaded")
         if worker.alive:
-            state = "ready" if worker.description else "loading"
-            current = {**asdict(worker.stats), "state": state, "memory_bytes": worker.memory_bytes}
-            status = replace(status, **current)
+            status = replace(worker.stats, state="ready" if worker.description else "loading")
         return replace(
             status,
+            names=tuple(self.names),
+            description=worker.description,
+            memory_bytes=worker.memory_bytes,
+            loads=past.loads + bool(worker.description),
+            failures=past.failures + failed,
             cached_tokens=past.cached_tokens + worker.stats.cached_tokens,
             preemptions=past.preemptions + worker.stats.preemptions,
         )

@@ -22,9 +22,8 @@ import psutil
 from wasmllm.backends.checks import overloaded
 from wasmllm.calls import Call
 from wasmllm.engine import messages
-from wasmllm.engine.events import EngineStats
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Progress, Request, Result
+from wasmllm.inference import ModelStatus, Progress, Request, Result
 from wasmllm.ledger import Places
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ class Worker:
         self._ended = threading.Event()
         self.state: State = "loading"
         self.description = ""
-        self.stats = EngineStats()
+        self.stats = ModelStatus()
         self.has_answered = False
         self.last_active = time.monotonic()
         self._thread = threading.Thread(target=self._supervise, args=(delay,), daemon=True)

@@ -3,15 +3,24 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.config.models import ModelSettings
-from wasmllm.engine.events import EngineStats, Event, Work
+from wasmllm.engine.events import Event
 from wasmllm.engine.fairness import FairShares
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
-from wasmllm.inference import Embeddings, EmbedRequest, Relevance, RerankRequest, Usage
+from wasmllm.inference import (
+    Embeddings,
+    EmbedRequest,
+    ModelStatus,
+    Relevance,
+    Request,
+    RerankRequest,
+    Usage,
+)
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.runners.protocol import EncoderInput
 
@@ -49,7 +58,7 @@ class EncoderEngine:
         self._jobs: dict[int, _Job] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Work) -> _Job:
+    def prepare(self, number: int, request: Request[Any]) -> _Job:
         match request:
             case EmbedRequest() if not self._model.reranks:
                 prepared = self._model.prepare(request.texts)
@@ -94,9 +103,13 @@ class EncoderEngine:
         return self._run(batch)
 
     @property
-    def stats(self) -> EngineStats:
+    def stats(self) -> ModelStatus:
         running = sum(bool(job.rows) for job in self._jobs.values())
-        return EngineStats(running, len(self._jobs) - running, self._batch_size if running else 0)
+        return ModelStatus(
+            running=running,
+            queued=len(self._jobs) - running,
+            batch_size=self._batch_size if running else 0,
+        )
 
     def _schedule(self) -> list[_Text]:
         waiting = [

@@ -1,27 +1,11 @@
 """What an engine takes and tells, whichever kind of model it runs."""
 
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from wasmllm.inference import READ_AHEAD_TOKENS as READ_AHEAD_TOKENS
-from wasmllm.inference import Ending as Ending
-from wasmllm.inference import Progress as Progress
-from wasmllm.inference import Request
+from wasmllm.inference import Ending, ModelStatus, Progress, Request
 
-Work = Request[Any]
 Event = tuple[int, Progress | Ending]
 """A request's number, and its news."""
-
-
-@dataclass(frozen=True)
-class EngineStats:
-    running: int = 0
-    queued: int = 0
-    batch_size: int = 0
-    kv_pages_used: int = 0
-    kv_pages_total: int = 0
-    cached_tokens: int = 0
-    preemptions: int = 0
 
 
 Prepared = TypeVar("Prepared")
@@ -30,7 +14,7 @@ Prepared = TypeVar("Prepared")
 class Engine(Protocol[Prepared]):
     """`prepare` may be slow and runs on any thread; all the rest runs on the loop's thread."""
 
-    def prepare(self, number: int, request: Work) -> Prepared:
+    def prepare(self, number: int, request: Request[Any]) -> Prepared:
         """Check and tokenise a request, or raise `InferenceError`."""
 
     def add(self, prepared: Prepared) -> list[Event]: ...
@@ -47,4 +31,5 @@ class Engine(Protocol[Prepared]):
     def step(self) -> list[Event]: ...
 
     @property
-    def stats(self) -> EngineStats: ...
+    def stats(self) -> ModelStatus:
+        """With the fields that an engine knows; the host fills in the rest."""

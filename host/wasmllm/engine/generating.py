@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping
 from itertools import accumulate, chain, islice
 from typing import Any
 
-from wasmllm.engine.events import EngineStats, Event, Progress, Work
+from wasmllm.engine.events import Event
 from wasmllm.engine.fairness import FairShares
 from wasmllm.engine.intake import Intake
 from wasmllm.engine.jobs import GenerateJob, Job
@@ -14,7 +14,15 @@ from wasmllm.engine.pages import PagePool
 from wasmllm.engine.scheduler import Scheduler
 from wasmllm.engine.speculation import MAX_DRAFT
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
-from wasmllm.inference import EvaluateRequest, FinishReason, GenerateRequest, Outcome
+from wasmllm.inference import (
+    EvaluateRequest,
+    FinishReason,
+    GenerateRequest,
+    ModelStatus,
+    Outcome,
+    Progress,
+    Request,
+)
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners.protocol import Pick, Picked, Step
 
@@ -46,7 +54,7 @@ class GeneratorEngine:
         self._requests: dict[int, list[Job]] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Work) -> list[Job]:
+    def prepare(self, number: int, request: Request[Any]) -> list[Job]:
         match request:
             case GenerateRequest():
                 return [self._intake.generation(number, request)]
@@ -92,9 +100,9 @@ class GeneratorEngine:
         return self._run({job: self._plan(job, length, spare) for job, length in batch.items()})
 
     @property
-    def stats(self) -> EngineStats:
+    def stats(self) -> ModelStatus:
         scheduler = self._scheduler
-        return EngineStats(
+        return ModelStatus(
             running=scheduler.running,
             queued=scheduler.queued,
             batch_size=self._batch_size if scheduler.running else 0,

@@ -5,10 +5,19 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
 from wasmllm.engine.continuation import Continuation, describe
-from wasmllm.engine.events import READ_AHEAD_TOKENS, Ending, Progress
 from wasmllm.engine.scheduler import Sequence
 from wasmllm.engine.speculation import PromptLookup
-from wasmllm.inference import Answer, Chunk, Evaluation, Outcome, Query, Usage
+from wasmllm.inference import (
+    READ_AHEAD_TOKENS,
+    Answer,
+    Chunk,
+    Ending,
+    Evaluation,
+    Outcome,
+    Progress,
+    Query,
+    Usage,
+)
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners.protocol import Attachment, Pick, Picked
 

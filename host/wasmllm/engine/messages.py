@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from wasmllm.config.models import ModelSettings
-from wasmllm.engine.events import EngineStats, Event
-from wasmllm.inference import Request
+from wasmllm.engine.events import Event
+from wasmllm.inference import ModelStatus, Request
 from wasmllm.store.catalog import ModelSource
 
 HEARTBEAT_SECONDS = 0.5
@@ -55,7 +55,7 @@ class LoadFailed:
 @dataclass(frozen=True)
 class Report:
     events: list[Event]
-    stats: EngineStats
+    stats: ModelStatus
 
 
 @dataclass(frozen=True)
