@@ -1,5 +1,6 @@
 """Runs a `wasi:cli/run` component as a process would run."""
 
+import signal
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -13,7 +14,6 @@ from wasmllm.sandbox.values import Err
 
 RUN = ("wasi:cli/run@0.2.6", "run")
 _GRACE_SECONDS = 0.5
-_SIGNAL_SECONDS = 0.1
 
 
 def run_command(
@@ -32,6 +32,8 @@ def run_command(
     outcome: Future[int] = Future()
 
     def work() -> None:
+        # Here, or on a thread started from here, Ctrl-C would not end the main thread's wait.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             outcome.set_result(_run(path, interfaces, guest, process))
         except BaseException as error:
@@ -39,9 +41,6 @@ def run_command(
 
     threading.Thread(target=work, name="wasmllm-guest", daemon=True).start()
     try:
-        # A signal that another thread receives does not end an untimed wait on this one.
-        while not wait([outcome], _SIGNAL_SECONDS).done:
-            pass
         return outcome.result()
     except KeyboardInterrupt:
         guest.cancel("it was interrupted")
