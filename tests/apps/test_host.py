@@ -4,6 +4,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -119,3 +120,21 @@ def test_one_bad_component_opens_nothing_and_touches_no_state(tmp_path, config, 
         pass
     assert not host._sandbox.pooling_engines
     assert not list(tmp_path.rglob(".spin"))
+
+
+def test_an_app_still_closes_after_the_system_refused_it_a_thread(tmp_path, config, host):
+    go = threading.Event()
+    opening = host.open(Deployment([manifest(tmp_path)], config, Settings()))
+    [app] = opening.__enter__()  # Leaving a `with` block would hang where this test should fail.
+    slow = count(app, lambda _: go.wait(60))
+    with (
+        patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")),
+        pytest.raises(RuntimeError),
+    ):
+        count(app)
+    go.set()
+    assert slow.result() == 1
+    closer = threading.Thread(target=opening.__exit__, args=(None, None, None), daemon=True)
+    closer.start()
+    closer.join(30)
+    assert not closer.is_alive()

@@ -97,34 +97,34 @@ class App:
         )
 
     def call(self, component: str, guest: Guest, work: Callable[[Instance], T]) -> Future[T]:
-        """Run `work` on a guest thread, with a fresh instance, in the caller's context."""
+        """Run `work` on a guest thread, with a fresh instance, in the caller's context.
+
+        To stop it, cancel `guest`, and never the future.
+        """
         grants = self._plan.components[component].grants
         guest.prepare = lambda kind: self._prepare[kind](guest, grants)
+        held = self.hold()  # For `run` to end: a call stays queued even if no new thread can start.
 
         def run() -> T:
             with (
+                held,
                 closing(guest),
                 self._host.observe(guest.name),
                 self._loaded[component].instantiate(guest) as instance,
             ):
                 return work(instance)
 
-        self.retain()
-        future = self._host.threads.submit(contextvars.copy_context().run, run)
-        future.add_done_callback(lambda _: self.release())
-        return future
+        return self._host.threads.submit(contextvars.copy_context().run, run)
 
-    def retain(self) -> None:
-        """Hold off `close` until `release`."""
+    def hold(self) -> ExitStack:
+        """Holds off `close` from now until the result is closed."""
         with self._changed:
             if self._closed:
                 raise ComponentError(f"{self.name} has been closed; open it again")
             self._users += 1
-
-    def release(self) -> None:
-        with self._changed:
-            self._users -= 1
-            self._changed.notify_all()
+        held = ExitStack()
+        held.callback(self._release)
+        return held
 
     def close(self) -> None:
         """Blocks until its calls have ended, so never on an event loop."""
@@ -132,3 +132,8 @@ class App:
             self._changed.wait_for(lambda: not self._users)
             self._closed = True
         self.context.resources.close()
+
+    def _release(self) -> None:
+        with self._changed:
+            self._users -= 1
+            self._changed.notify_all()

@@ -1,7 +1,7 @@
 """The ASGI app that routes each request to a fresh guest."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 
 from starlette.types import Receive, Scope, Send
 
@@ -62,9 +62,7 @@ class Trigger:
         except BodyTooLarge:
             client.visit.outcome = "refused"
             return await client.say(413, too_large(limits.request_body_mib))
-        with ExitStack() as held:
-            app.retain()
-            held.callback(app.release)
+        with app.hold() as held:
             if not await self._admission.enter(app.name):
                 client.visit.outcome = "refused"
                 text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
