@@ -25,12 +25,17 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     manifests = load_manifests(paths)
     config = load_config(flags, manifests)
     deployment = Deployment(manifests, config, Settings(read_flags(variables)))
-    for line in http.Router(manifests).describe("http://localhost:3000"):
-        click.echo(f"route {line}")
+    router = http.Router(manifests)
     with Sandbox() as sandbox, ExitStack() as stack:
-        for app in deployment.apps:
-            for name, loaded in load(sandbox, app, config.tables.limits, stack).items():
-                _report_unserved(f"{app.name}/{name}", loaded.program.unserved)
+        unserved = {
+            f"{app.name}/{name}": loaded.program.unserved
+            for app in deployment.apps
+            for name, loaded in load(sandbox, app, config.tables.limits, stack).items()
+        }
+    for line in router.describe("http://localhost:3000"):
+        click.echo(f"route {line}")
+    for component, interfaces in unserved.items():
+        _report_unserved(component, interfaces)
     models = [describe_model(config, name) for name in deployment.models]
     for model in models:
         if not model.problem:
