@@ -53,8 +53,7 @@ class Exchange:
                 async with anyio.create_task_group() as upload:
                     upload.start_soon(self._receive_body)
                     await self._answer(app, component)
-                    if not self._upload.ended:
-                        upload.cancel_scope.cancel()
+                    upload.cancel_scope.cancel()
         except anyio.get_cancelled_exc_class():
             self._guest.cancel("the host is stopping")
             self._visit.outcome = "refused"

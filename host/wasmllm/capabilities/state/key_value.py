@@ -51,8 +51,7 @@ class Snapshot:
 
     def __init__(self, guest: Guest, store: Store, key: str) -> None:
         self.store, self.key, self.value = store, key, store.get(key)
-        self._charge = guest.charge()
-        self._charge.resize(size_of((key, self.value)))
+        self._charge = guest.charge(size_of((key, self.value)))
 
     def current(self) -> bytes | None:
         return self.value
