@@ -99,7 +99,8 @@ class FutureResponse:
         return Ok(Ok(IncomingResponse(self._guest, *self.head, self.pipe, self.stop)))
 
     def stop(self) -> None:
-        self.task.cancel()
+        if not self.pipe.ended:  # Anyio logs an error if a task is cancelled just as it returns.
+            self.task.cancel()
         self.end(HttpError("connection-terminated"))
 
     def end(self, error: HttpError | None = None) -> None:
