@@ -2,6 +2,8 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -96,6 +98,53 @@ def test_fake_sqlite():
         with pytest.raises(sqlite.SqliteError, match="UNIQUE"):
             insert_twice(b"x")
         assert database.execute("SELECT a FROM t") == [{"a": None}] * 2
+
+
+@pytest.mark.parametrize("name", [":memory:", "own.db"])
+def test_only_closing_rolls_back_a_database_that_the_test_supplied(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(sqlite3.connect(name)) as own, FakeSqlite() as fake:
+        fake.databases["default"] = own
+        own.execute("CREATE TABLE t (a)")
+        own.execute("INSERT INTO t VALUES (1)")
+        sqlite.open().execute("INSERT INTO t VALUES (2)")
+        assert sqlite.open().execute("SELECT a FROM t") == [{"a": 1}, {"a": 2}]
+        sqlite.open().close()
+        assert own.execute("SELECT a FROM t").fetchall() == []
+
+
+def test_the_app_gets_the_tests_functions_and_hooks():
+    with FakeSqlite() as fake:
+        traced = []
+        fake.databases["default"].create_function("twice", 1, lambda number: 2 * number)
+        fake.databases["default"].set_trace_callback(traced.append)
+        assert sqlite.open().execute("SELECT twice(1) a") == [{"a": 2}]
+        for number in (2, 3):
+            with sqlite.open() as database:
+                assert database.execute("SELECT twice(?) a", [number]) == [{"a": 2 * number}]
+        assert traced == [f"SELECT twice({number}) a" for number in (1, 2, 3)]
+
+
+def test_a_dropped_connection_undoes_only_the_apps_transaction():
+    with FakeSqlite() as fake:
+        own = fake.databases["default"]
+        own.executescript("CREATE TABLE t (a); BEGIN; INSERT INTO t VALUES (1)")
+        assert sqlite.open().execute("SELECT a FROM t") == [{"a": 1}]
+        own.execute("COMMIT")
+        database = sqlite.open()
+        database.execute("BEGIN")
+        database.execute("DELETE FROM t")
+        del database
+        assert own.execute("SELECT a FROM t").fetchall() == [(1,)]
+
+
+def test_the_test_may_attach_a_database_and_a_connection_may_outlive_the_fake():
+    with FakeSqlite() as fake:
+        first, second = sqlite.open(), sqlite.open()
+        fake.databases["default"].execute("ATTACH ':memory:' AS more")
+        assert first.execute("SELECT * FROM more.sqlite_schema") == []
+    first.close()
+    second.close()
 
 
 def test_fake_variables_and_fetch():

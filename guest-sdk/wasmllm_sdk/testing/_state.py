@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 from unittest.mock import patch
 
@@ -48,28 +48,49 @@ class FakeKeyValue(_Fake):
 
 
 class FakeSqlite(_Fake):
-    """Inside its `with` block, every database opens, empty. `databases[label]` connects to it."""
+    """Inside its `with` block, every database opens, empty. `databases[label]` connects to it.
+
+    The app gets that same connection, with its functions and hooks, unless it has it open already.
+    """
 
     def __init__(self) -> None:
-        self.databases: defaultdict[str, sqlite3.Connection] = defaultdict(self._connect)
+        self.databases: defaultdict[str, sqlite3.Connection] = defaultdict(self._create)
+        self._files: dict[sqlite3.Connection, str] = {}
+        """Of the databases made here. One that the test supplies is always shared as it is."""
+        self._lent: set[str] = set()
+        self._authorizer = _Authorizer()
         super().__init__((spin_sqlite.Connection, "open", self._open))
 
-    def _connect(self) -> sqlite3.Connection:
+    def _create(self) -> sqlite3.Connection:
         """In a file, since only there does each connection have a transaction of its own."""
         folder = self._patches.enter_context(tempfile.TemporaryDirectory())
-        database = _connect(f"{folder}/fake.db")
-        self._patches.callback(database.close)
+        database = self._connect(file := f"{folder}/fake.db")
+        self._files[database] = file
         database.execute("PRAGMA journal_mode = WAL")
         return database
 
+    def _connect(self, file: str) -> sqlite3.Connection:
+        database = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+        self._patches.callback(database.close)
+        database.text_factory = lambda data: data.decode(errors="replace")
+        database.set_authorizer(self._authorizer)
+        database.execute("PRAGMA foreign_keys = ON")
+        database.execute("PRAGMA synchronous = OFF")
+        return database
+
     def _open(self, label: str) -> "_Connection":
-        database = self.databases[label]
-        if not (file := database.execute("PRAGMA database_list").fetchone()[2]):
-            return _Connection(database, database.rollback)  # The test's own, in memory.
-        own = _connect(file)
-        own.set_authorizer(_authorize)
-        self._patches.callback(own.close)
-        return _Connection(own, own.close)
+        database, ending = self.databases[label], ExitStack()
+        if label not in self._lent:
+            self._lent.add(label)
+            ending.callback(self._lent.remove, label)
+            # Dropping it undoes what the app began, but never a transaction of the test's.
+            if database in self._files and not database.in_transaction:
+                ending.callback(database.rollback)
+        elif file := self._files.get(database):
+            database = self._connect(file)
+            ending.callback(database.close)
+        self._patches.push(ending)
+        return _Connection(database, self._authorizer, ending)
 
 
 class FakeVariables(_Fake):
@@ -124,37 +145,41 @@ class _Bucket:
         return count
 
 
-def _connect(file: str) -> sqlite3.Connection:
-    database = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
-    database.text_factory = lambda data: data.decode(errors="replace")
-    database.execute("PRAGMA foreign_keys = ON")
-    database.execute("PRAGMA synchronous = OFF")
-    return database
+class _Authorizer:
+    """Refuses the app another file. VACUUM attaches a nameless one, which the host allows too."""
 
+    app_is_executing = False
 
-def _authorize(action: int, file: str | None, *_: object) -> int:
-    """VACUUM attaches a nameless file, which the host allows too."""
-    is_denied = action == sqlite3.SQLITE_ATTACH and file != ""
-    return sqlite3.SQLITE_DENY if is_denied else sqlite3.SQLITE_OK
+    def __call__(self, action: int, file: str | None, *_: object) -> int:
+        is_denied = self.app_is_executing and action == sqlite3.SQLITE_ATTACH and file != ""
+        return sqlite3.SQLITE_DENY if is_denied else sqlite3.SQLITE_OK
 
 
 class _Connection:
-    def __init__(self, database: sqlite3.Connection, end: Callable[[], None]) -> None:
+    def __init__(
+        self, database: sqlite3.Connection, authorizer: _Authorizer, ending: ExitStack
+    ) -> None:
         self._database = database
-        self._end = weakref.finalize(self, end)
+        self._authorizer = authorizer
+        self._end = weakref.finalize(self, ending.close)
         self._end.atexit = False
 
     def __enter__(self) -> None: ...
 
     def __exit__(self, *exception: object) -> None:
+        with suppress(sqlite3.ProgrammingError):  # The fake ended first, and closed it.
+            self._database.rollback()
         self._end()
 
     def execute(self, statement: str, values: list[spin_sqlite.Value]) -> spin_sqlite.QueryResult:
+        self._authorizer.app_is_executing = True
         try:
             cursor = self._database.execute(statement, list(map(sqlite._python_value, values)))
             rows = [spin_sqlite.RowResult(list(map(sqlite._host_value, row))) for row in cursor]
         except (sqlite3.Error, ValueError) as error:
             raise Err(spin_sqlite.Error_Io(str(error))) from None
+        finally:
+            self._authorizer.app_is_executing = False
         return spin_sqlite.QueryResult([column[0] for column in cursor.description or ()], rows)
 
     def last_insert_rowid(self) -> int:
