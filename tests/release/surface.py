@@ -15,20 +15,55 @@ from pathlib import Path
 from tests.support.tiny_models import tiny_model
 
 REQUIRED = " > required"
+_GREEDY = {"model": "tiny", "max_tokens": 2, "temperature": 0}
+_COMPLETION = _GREEDY | {"prompt": "Once"}
+_CHAT = _GREEDY | {"messages": [{"role": "user", "content": "Well?"}]}
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "wait", "parameters": _NO_ARGUMENTS}}],
+    "tool_choice": "required",
+    "max_tokens": 100,
+}
 BODIES = {
-    "/v1/completions": {"model": "tiny", "prompt": "Once", "max_tokens": 2, "temperature": 0},
-    "/v1/chat/completions": {
-        "model": "tiny",
-        "messages": [{"role": "user", "content": "Well?"}],
-        "max_tokens": 2,
-        "temperature": 0,
-    },
+    "/v1/completions": _COMPLETION,
+    "/v1/chat/completions": _CHAT,
     "/v1/embeddings": {"model": "bert", "input": "Once"},
     "/v1/rerank": {"model": "bert-reranker", "query": "Once", "documents": ["Twice"]},
     "/infer": {"model": "tiny", "prompt": "Once", "options": {"maxTokens": 2}},
     "/embed": {"model": "bert", "input": ["Once"]},
 }
 """What to post, so that the fields of the answer are compared too."""
+BAD_VARIANTS = {"unknown model": {"model": "nobody"}, "wrong type": {"model": 1}}
+VARIANTS = {
+    "/v1/completions": {
+        "stream": _STREAM,
+        "logprobs": {"logprobs": 2},
+        "streamed logprobs": _STREAM | {"logprobs": 2},
+        "bad option": {"top_p": 2},
+        "too long": {"prompt": [100] * 5000},
+    },
+    "/v1/chat/completions": {
+        "stream": _STREAM,
+        "logprobs": {"logprobs": True, "top_logprobs": 2},
+        "tools": _TOOLS,
+        "streamed tools": _STREAM | _TOOLS,
+    },
+    "/v1/embeddings": {"base64": {"encoding_format": "base64"}},
+}
+"""Changes to a route's body that give an answer of another shape. Each gets the bad ones too."""
+FIXED_FIELDS = (".object", ".error > .type", ".error > .code", ".error > .param")
+"""Clients branch on the values of these."""
+KEYED_BY_TOKEN = re.compile(r"\.logprobs > \.top_logprobs > \[\]$")
+JSON_TYPES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+}
 COMPOSED_PATHS = {"/.well-known/spin/health", "/v1/models/tiny"}
 """Routes that the source does not spell out in one string."""
 UNDECLARED_KEYS = [
@@ -154,26 +189,42 @@ def _routes(installation, paths, scratch):
                     for method in ("POST", "GET", "HEAD"):
                         body = BODIES.get(path) if method == "POST" else None
                         response = server.client.request(method, url + path, json=body)
-                        facts |= _answer(f"route > {site} > {method} {path}", response)
+                        if response.status_code not in (404, 405):
+                            facts |= _answer(f"route > {site} > {method} {path}", response)
+            if command == "serve":
+                facts |= _variants(server)
+    return facts
+
+
+def _variants(server):
+    facts = {}
+    for path, body in BODIES.items():
+        for name, changes in (VARIANTS.get(path, {}) | BAD_VARIANTS).items():
+            response = server.client.post(server.url + path, json=body | changes)
+            facts |= _answer(f"route > serve > POST {path} ({name})", response)
     return facts
 
 
 def _answer(path, response):
-    if response.status_code in (404, 405):
-        return {}
     kind = response.headers.get("content-type", "").partition(";")[0]
     facts = {path: f"{response.status_code} {kind}"}
     if kind == "application/json" and response.content:
-        return facts | dict.fromkeys(_fields(path, response.json()), True)
+        return facts | dict(_shape(path, response.json()))
+    if kind == "text/event-stream":
+        *events, facts[f"{path} > last event"] = re.findall(r"(?m)^data: (.*)", response.text)
+        return facts | dict(_shape(path, list(map(json.loads, events))))
     metrics = re.findall(r"^# TYPE (wasmllm_\w+) (\w+)", response.text, re.MULTILINE)
     return facts | {f"{path} > {name}": kind for name, kind in metrics}
 
 
-def _fields(path, value):
+def _shape(path, value):
+    """Each type is a fact of its own, since the items of a list may differ."""
+    yield f"{path} > {JSON_TYPES[type(value)]}", True
     if isinstance(value, dict):
         for name, member in value.items():
-            yield f"{path} > .{name}"
-            yield from _fields(f"{path} > .{name}", member)
+            here = f"{path} > .{'*' if KEYED_BY_TOKEN.search(path) else name}"
+            yield here, member if here.endswith(FIXED_FIELDS) else True
+            yield from _shape(here, member)
     elif isinstance(value, list):
         for item in value:
-            yield from _fields(f"{path} > []", item)
+            yield from _shape(f"{path} > []", item)

@@ -105,7 +105,7 @@ def test_a_released_command_gets_the_same_answers(release, config):
     assert_same_answers(before, now)
 
 
-def test_a_copy_without_the_history_says_what_it_lacks(release, tmp_path):
+def test_a_copy_without_the_history_says_what_it_lacks(tmp_path):
     commit = next(iter(RELEASES.values()))
     assert "no git history" in why_missing(commit, tmp_path)
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)

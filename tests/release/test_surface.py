@@ -11,6 +11,7 @@ PLUGIN, WIT = "wasmllm/plugin.py", "wasmllm_sdk/wit/llm.wit"
 WORLDS, STORE = "wasmllm_sdk/wit/worlds.wit", "wasmllm_sdk/key_value.py"
 LIMITS, TABLES = "wasmllm/config/limits.py", "wasmllm/config/manifest_tables.py"
 SERVE, SERVER = "wasmllm/cli/serve.py", "wasmllm/api/server.py"
+ANSWERS, ERRORS = "wasmllm/api/completions.py", "wasmllm/api/errors.py"
 BREAKS = {
     "wasmllm.ComponentError: is gone": ("wasmllm/__init__.py", '["ComponentError", ', "["),
     ".run > (user) > required: is new": (PLUGIN, "  arguments: Seq", "  user, arguments: Seq"),
@@ -33,6 +34,13 @@ BREAKS = {
     "{} > mode > required: is new": (TABLES, "destination: str", "destination: str; mode: str"),
     "WASMLLM_API_KEY: is gone": ("wasmllm/cli/status.py", '"WASMLLM_API_KEY"', '"WASMLLM_KEY"'),
     "serve > POST /v1/rerank: is gone": (SERVER, '"/v1/rerank"', '"/v2/rerank"'),
+    ".created > integer: is gone": (ANSWERS, "int(time.time())", "str(time.time())"),
+    "(stream) > last event: was": (SERVER, "[DONE]", "[END]"),
+    "(stream) > [] > .choices > [] > .delta: is gone": (ANSWERS, '"delta"', '"change"'),
+    ".content > [] > .top_logprobs > [] > .bytes: is gone": (ANSWERS, '"bytes"', '"data"'),
+    "(tools) > .choices > [] > .message > .tool_calls > [] > .id:": (ANSWERS, '"id": c.id, ', ""),
+    "(unknown model): was '404": (ERRORS, '(404, "model_not_found")', '(400, "model_not_found")'),
+    "(too long) > .error > .code: was": (ERRORS, "context_length_exceeded", "too_long"),
     "up > GET /.well-known/spin/health: is gone": ("wasmllm/http/host.py", '}health"', '}alive"'),
     "up's admin > GET /status > .version": ("wasmllm/telemetry/admin.py", '"version"', '"v"'),
 }
