@@ -12,20 +12,18 @@ class StopFinder:
 
     def push(self, text: str) -> tuple[str, str | None]:
         """The text that is safe to show, and, once a stop is found, the text from there on."""
-        if not self._stops:
-            return text, None
         text, self._held = self._held + text, ""
         # The first to end wins, so that the result does not depend on how the text was cut up.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             start = min(found)[1]
             return text[:start], text[start:]
-        start = min(_unfinished(text, stop) for stop in self._stops)
+        start = min((_unfinished(text, stop) for stop in self._stops), default=len(text))
         self._held = text[start:]
         return text[:start], None
 
     def would_stop(self, text: str) -> bool:
-        return bool(self._stops) and any(stop in self._held + text for stop in self._stops)
+        return any(stop in self._held + text for stop in self._stops)
 
     def flush(self) -> str:
         held, self._held = self._held, ""

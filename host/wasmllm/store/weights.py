@@ -55,15 +55,16 @@ class StoredTensor:
     def read_raw(self, start: int, stop: int) -> NDArray[Any]:
         """Rows as stored. They are read and not mapped, so that they never count as our memory."""
         columns, number = math.prod(self.shape[1:]), self.number_type
-        count = (min(stop, self.shape[0]) - start) * columns
+        rows = min(stop, math.prod(self.shape[:1])) - start
         offset = self.offset + start * columns * number.itemsize
-        if (data := np.fromfile(self.file, number, count, offset=offset)).size < count:
+        data = np.fromfile(self.file, number, rows * columns, offset=offset)
+        if data.size < rows * columns:
             raise ModelError(f"{self.file} was cut short while it was being read; {REFETCH}")
-        return data.reshape(-1, columns)
+        return data.reshape(rows, columns)
 
     def read(self) -> NDArray[np.float32]:
         values = np.empty(self.shape, np.float32)
-        self.read_into(values)
+        self.read_into(np.atleast_1d(values))
         return values
 
     def read_into(self, rows: NDArray[np.float32], start: int = 0) -> None:

@@ -56,7 +56,7 @@ def lookup(table: StoredTensor, key: RowKey) -> Value:
 
 
 def wanted(source: Value) -> Value:
-    return source if source.only_wanted else Value(Kind.WANTED, (source,), source.size, {}, True)
+    return Value(Kind.WANTED, (source,), source.size, {}, True)
 
 
 def rms_norm(source: Value, weight: StoredTensor, epsilon: float) -> Value:
