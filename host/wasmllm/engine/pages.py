@@ -48,7 +48,7 @@ class _CachedPage:
 class PageTable:
     """One sequence's pages: first the full ones that are in the cache, then its own."""
 
-    scope: Hashable | None
+    scope: Hashable | None = None
     """Only tables of one scope share pages; None shares nothing."""
     pages: list[int] = field(default_factory=list)
     computed: int = 0

@@ -17,7 +17,7 @@ class Sequence:
 
     tenant: str
     tokens: list[int]
-    table: PageTable = field(default_factory=lambda: PageTable(None))
+    table: PageTable = field(default_factory=PageTable)
     wanted_from: int
     """The first position whose logits are still needed. The cache can answer only up to it."""
     paused: bool = False
