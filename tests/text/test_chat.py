@@ -1,6 +1,7 @@
 import functools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -38,7 +39,9 @@ CONVERSATIONS = [
 
 def without_weights(path):
     directory = read_directory(path)
-    return GeneratorModel(directory, Tokenizer(directory), None, "", 1 << 20)
+    return GeneratorModel(
+        directory, Tokenizer(directory), SimpleNamespace(vocabulary_size=1 << 20), ""
+    )
 
 
 @pytest.fixture(scope="module")

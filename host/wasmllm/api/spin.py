@@ -2,21 +2,13 @@
 
 from wasmllm.api.caller import Caller
 from wasmllm.calls import adrain
-from wasmllm.inference import EmbedRequest, GenerateRequest, Options, Text
+from wasmllm.inference import EmbedRequest, GenerateRequest, Text
 from wasmllm.wire.spin import Counts, Embed, Embedded, Infer, Inferred, Parameters, PromptCount
 
 
 async def infer(caller: Caller) -> Inferred:
     asked = caller.parse(Infer)
-    given = asked.options or Parameters()
-    options = Options(
-        max_tokens=given.max_tokens,
-        repeat_last_n=(window := given.repeat_penalty_last_n_token_count),
-        repeat_penalty=given.repeat_penalty if window else 1.0,
-        temperature=given.temperature,
-        top_k=given.top_k,
-        top_p=given.top_p,
-    )
+    options = (asked.options or Parameters()).options()
     model, prompt = caller.granted(asked.model), Text(asked.prompt)
     request = GenerateRequest(
         model=model, tenant=caller.tenant.name, prompt=prompt, options=options

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from wasmllm.inference import Options
 from wasmllm.wire.openai import Count
 
 
@@ -12,6 +13,18 @@ class Parameters(Struct, frozen=True, rename="camel", forbid_unknown_fields=True
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.9
+
+    def options(self) -> Options:
+        window = self.repeat_penalty_last_n_token_count
+        return Options(
+            max_tokens=self.max_tokens,
+            # Guests switch the penalty off by its window, and then leave any number here.
+            repeat_penalty=self.repeat_penalty if window else 1.0,
+            repeat_last_n=window,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+        )
 
 
 class Infer(Struct):

@@ -17,7 +17,6 @@ from tests.support.mock_server import mock_server, reply, stream
 from tests.support.tiny_models import tiny_model
 from wasmllm.backends.remote.replies import Reply
 from wasmllm.calls import Deadline, drain
-from wasmllm.capabilities.llm.spin import DEFAULTS as SPIN_DEFAULTS
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
 from wasmllm.inference import (
@@ -34,6 +33,7 @@ from wasmllm.inference import (
     ToolCall,
     Usage,
 )
+from wasmllm.wire.spin import Parameters
 
 OPEN_AI = 'api_type = "open_ai"\n'
 DONE = b"data: [DONE]\n\n"
@@ -72,7 +72,7 @@ def failure(*arguments):
 
 def test_spins_protocol_carries_every_parameter_and_the_path(connect):
     backend, mock = connect('auth_token = "t"', reply(INFERRED, 200, "text/html"), path="/a/?b=c")
-    completion = complete(backend, replace(request("Hello"), options=SPIN_DEFAULTS))
+    completion = complete(backend, replace(request("Hello"), options=Parameters().options()))
     assert (completion.text, completion.outcome.usage) == ("Hi", Usage(7, 2))
     assert completion.outcome.finish_reason is FinishReason.STOP
     options = {"maxTokens": 100, "repeatPenalty": 1.1, "repeatPenaltyLastNTokenCount": 64}
@@ -126,7 +126,7 @@ def test_a_default_that_the_api_lacks_is_mentioned_once_and_an_operator_may_drop
     connect, caplog
 ):
     backend, mock = connect(f'{OPEN_AI}drop_options = ["min_p", "seed"]', ANSWER)
-    asked = replace(request(), options=replace(SPIN_DEFAULTS, min_p=0.1, seed=1))
+    asked = replace(request(), options=replace(Parameters().options(), min_p=0.1, seed=1))
     assert [complete(backend, asked).text for _ in range(2)] == ["Hi", "Hi"]
     assert re.findall(r"has no `(\w+)`", caplog.text) == ["repeat_penalty", "top_k"]
     assert not {"seed", "min_p", "top_k"} & set(mock.received[0].body)

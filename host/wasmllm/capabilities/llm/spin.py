@@ -9,14 +9,12 @@ from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.retrieval import embed
 from wasmllm.capabilities.llm.types import usage_record
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import GenerateRequest, Options, Text
+from wasmllm.inference import GenerateRequest, Text
 from wasmllm.sandbox import Interface, Record, Variant
+from wasmllm.wire.spin import Parameters
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS = Options(
-    max_tokens=100, repeat_penalty=1.1, repeat_last_n=64, temperature=0.8, top_k=40, top_p=0.9
-)
 _INVALID_INPUT = (
     ErrorKind.DENIED,
     ErrorKind.UNKNOWN_MODEL,
@@ -35,8 +33,9 @@ class SpinLlm:
     def infer(self, model: str, prompt: str, params: Record | None) -> dict[str, object]:
         access = self._access
         access.require(model)
+        options = Parameters(**vars(params or Record())).options()
         request = GenerateRequest(
-            model=model, tenant=access.tenant, prompt=Text(prompt), options=_options(params)
+            model=model, tenant=access.tenant, prompt=Text(prompt), options=options
         )
         with self._explaining(), access.waiting() as deadline:
             completion = drain(access.backend.submit(request), deadline)
@@ -63,21 +62,6 @@ class SpinLlm:
         if not self._has_warned:
             self._has_warned = True
             logger.warning("%s: %s", self._access.tenant, message)
-
-
-def _options(params: Record | None) -> Options:
-    if params is None:
-        return DEFAULTS
-    window = params.repeat_penalty_last_n_token_count
-    return Options(
-        max_tokens=params.max_tokens,
-        # Guests switch the penalty off by its window, and then leave any number here.
-        repeat_penalty=params.repeat_penalty if window else 1.0,
-        repeat_last_n=window,
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-    )
 
 
 def _error(error: InferenceError) -> Variant:
