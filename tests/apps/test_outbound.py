@@ -36,7 +36,8 @@ def hosts(*entries):
         ("http://2001:db8::/64:81", "http://[2001:db8::9]:81", "http://192.0.2.1:81"),
         ("https://bücher.test", "https://xn--bcher-kva.test", "https://bucher.test"),
         ("http://self", "", "http://self http://a.test"),
-        ("*://*:*", "http://a.test:5 https://[2001:db8::1]", "http://other.spin.internal"),
+        ("*://*:*", "http://a.test:5 https://[2001:db8::1] http://other.spin.internal", ""),
+        ("http://*.spin.internal", "http://a.spin.internal", "http://spin.internal http://a.test"),
     ],
 )
 def test_an_entry_allows_exactly_its_hosts(entry, allowed, denied):
@@ -57,9 +58,8 @@ def test_the_older_key():
     assert hosts(*upgrade(["insecure:allow-all"])).allows(httpx.URL("http://c.test:5"))
 
 
-@pytest.mark.parametrize("entry", ["redis://a.test", "http://*.spin.internal"])
-def test_what_is_not_served_is_reported(entry):
-    assert "is not honoured" in hosts(entry).notices[0]
+def test_what_is_not_served_is_reported():
+    assert "is not honoured" in hosts("redis://a.test").notices[0]
 
 
 def test_a_variables_value_is_neither_needed_nor_shown():

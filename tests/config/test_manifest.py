@@ -113,11 +113,7 @@ def test_inline_components_and_static_responses(tmp_path):
         ("", 'application.targets = ["spin-up:3.2"]', "application.targets"),
         ("", 'application.trigger.redis.address = "x"', "application.trigger.redis"),
         ('[[trigger.redis]]\nchannel = "c"\ncomponent = "main"', "", "trigger.redis"),
-        (
-            '[[trigger.http]]\nroute = { private = true }\ncomponent = "main"',
-            "",
-            "trigger.http[1].route.private",
-        ),
+        ("[[trigger.http]]\nroute.private = true\nstatic_response = {}", "", "trigger.http[1]"),
     ],
 )
 def test_a_key_that_is_not_honoured_is_reported(tmp_path, component, top, key):
@@ -130,6 +126,7 @@ def test_a_key_that_is_not_honoured_is_reported(tmp_path, component, top, key):
     [
         ("ai_models", "ai_model", "unknown key `component.api.ai_model`; did you mean `ai_models`"),
         ('["llama2-chat"]', '"llama2-chat"', "`component.api.ai_models` must be a list"),
+        ('route = "/api/..."', "route.private = false", "has `private = false`"),
         ("route =", "rout =", "`trigger.http[0].rout`; did you mean `route`"),
         ('component = "api"', 'component = "apy"', "`apy`, which is not defined; did you mean"),
         ('component = "api"', "", "needs either a `component` or a `static_response`"),

@@ -53,6 +53,29 @@ def test_headers_describe_the_match_as_spins_do(path, info):
     assert router.find("", "/u/7") is None
 
 
+DOTTED = ["/f/:all", "/f/:name.:ext", "/f/:name.json", "/f/logo.:ext", "/g/:name.*", "/v1.0/..."]
+
+
+@given(st.permutations(DOTTED))
+def test_a_name_before_a_dot_ends_at_the_first_dot(routes):
+    router = Router([app(routes)])
+
+    def matched(path):
+        if mount := router.find("", path):
+            headers = {name: value.decode() for name, value in mount.headers(path)}
+            parts = [value for name, value in headers.items() if name.startswith("spin-path-")]
+            return mount.pattern, *parts
+
+    assert matched("/f/notes") == ("/f/:all", "", "notes")
+    assert matched("/f/a.tar.gz") == ("/f/:name.:ext", "", "a", "tar.gz")
+    assert matched("/f/a.json") == ("/f/:name.json", "", "a")
+    assert matched("/f/a.b.json") == ("/f/:name.:ext", "", "a", "b.json")
+    assert matched("/f/logo.json") == ("/f/logo.:ext", "", "json")
+    assert matched("/g/a.b/c") == ("/g/:name.*", "/b/c", "a")
+    assert matched("/v1.0/x") == ("/v1.0/...", "/x")
+    assert [matched(path) for path in ("/f/a/b.c", "/g/a", "/v1x0")] == [None] * 3
+
+
 def test_a_host_name_picks_one_app_and_the_first_app_wins_a_clash():
     router = Router([app(["/...", "/one"], "first"), app(["/...", "/two"], "My_Shop")])
 

@@ -28,7 +28,6 @@ _ENTRY = re.compile(
 )
 _DOMAIN = re.compile(r"[a-z0-9_.-]+")
 _SELF = ("self", "self.alt")
-_CHAINED = ".spin.internal"
 _LEFT_BLANK = ("", "http://", "https://")
 """What an entry becomes when its variable is empty, which is how an operator switches it off."""
 
@@ -66,11 +65,6 @@ class AllowedHosts:
             rule = _parse(written, entry.strip().lower())
             if rule.scheme not in ("*", "http", "https"):
                 self.notices.append(f"`{written}` is not honoured: only HTTP is served")
-            elif str(rule.host).endswith(_CHAINED):
-                self.notices.append(
-                    f"`{written}` is not honoured: components cannot call each other by name; "
-                    "use a route and `http://self`"
-                )
             else:
                 self._rules.append(rule)
 
@@ -79,8 +73,6 @@ class AllowedHosts:
         return any(rule.host in ("*", *_SELF) for rule in self._rules)
 
     def allows(self, url: httpx.URL) -> bool:
-        if url.raw_host.lower().endswith(_CHAINED.encode()):
-            return False
         return any(rule.host not in _SELF and rule.allows(url) for rule in self._rules)
 
 

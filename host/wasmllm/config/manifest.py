@@ -37,6 +37,9 @@ class Manifest:
     """Each pattern, with its component's id or its response."""
     notices: Sequence[str]
     """A sentence for each key that is not honoured."""
+    version: str = ""
+    triggered: Sequence[str] = ()
+    """The ids of the components with an HTTP trigger, public or private."""
 
     @property
     def directory(self) -> Path:
@@ -44,9 +47,8 @@ class Manifest:
 
     @property
     def served(self) -> dict[str, Component]:
-        """The components that a route leads to."""
-        targets = (target for _, target in self.routes if isinstance(target, str))
-        return {target: self.components[target] for target in targets}
+        """The components that a request can reach."""
+        return {name: self.components[name] for name in self.triggered}
 
 
 def locate_manifest(path: Path) -> Path:
@@ -94,10 +96,12 @@ def _version_1(path: Path, data: dict[str, Any]) -> Manifest:
     if len(components) < len(triggers):
         raise ConfigError(f"{path}: two components have the same `id`; give each its own")
     notices: list[str] = []
-    routes = _routes(path, "component[{}].trigger", triggers, components, notices)
+    routes, triggered = _routes(path, "component[{}].trigger", triggers, components, notices)
     notices += _component_notices(components)
-    base = written.trigger.base
-    return Manifest(path, written.name, base, written.variables, components, routes, notices)
+    name, base, variables = written.name, written.trigger.base, written.variables
+    return Manifest(
+        path, name, base, variables, components, routes, notices, written.version, triggered
+    )
 
 
 def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
@@ -114,9 +118,11 @@ def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
         for kind in kinds
         if kind != "http"
     ]
-    routes = _routes(path, "trigger.http[{}]", triggers, components, notices)
+    routes, triggered = _routes(path, "trigger.http[{}]", triggers, components, notices)
     notices += [*_unread("application", app), *_component_notices(components)]
-    return Manifest(path, app.name, base, written.variables, components, routes, notices)
+    return Manifest(
+        path, app.name, base, written.variables, components, routes, notices, app.version, triggered
+    )
 
 
 def _routes(
@@ -125,9 +131,10 @@ def _routes(
     triggers: Sequence[tables.HttpTrigger],
     components: dict[str, Component],
     notices: list[str],
-) -> list[tuple[str, str | StaticResponse]]:
-    """Inline components join `components`."""
+) -> tuple[list[tuple[str, str | StaticResponse]], list[str]]:
+    """The public routes, and every trigger's component. Inline components join `components`."""
     routes: dict[str, str | StaticResponse] = {}
+    private = []
     for index, trigger in enumerate(triggers):
         key, target = place.format(index), trigger.static_response or trigger.component
         if problem := _trigger_problem(trigger, components):
@@ -139,20 +146,22 @@ def _routes(
                 name = f"inline-{name}"
             components[name], target = target, name
         if not isinstance(trigger.route, str):
-            notices.append(
-                f"`{key}.route.private` is not honoured: components cannot call each other at "
-                "spin.internal, so nothing reaches this one"
-            )
+            private.append(target)
+            if isinstance(target, StaticResponse):
+                notices.append(f"`{key}` is not honoured: only a component can be private")
             continue
         if trigger.route in routes:
             notices.append(f"`{key}` repeats the route {trigger.route}, and replaces the earlier")
         routes[trigger.route] = target
-    return list(routes.items())
+    targets = (each for each in [*routes.values(), *private] if isinstance(each, str))
+    return list(routes.items()), list(dict.fromkeys(targets))
 
 
 def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]) -> str | None:
     if (trigger.component is None) == (trigger.static_response is None):
         return "needs either a `component` or a `static_response`"
+    if not isinstance(trigger.route, str) and not trigger.route.private:
+        return "has `private = false`; give it a route such as `/api/...`, or `private = true`"
     if isinstance(trigger.component, str) and trigger.component not in known:
         remedy = suggest(trigger.component, known) if known else "add a table for it"
         return f"names the component `{trigger.component}`, which is not defined; {remedy}"

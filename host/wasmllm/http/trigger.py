@@ -1,5 +1,7 @@
 """The ASGI app that routes each request to a fresh guest."""
 
+import json
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -7,13 +9,18 @@ from starlette.types import Receive, Scope, Send
 
 from wasmllm.apps.host import App
 from wasmllm.config.limits import Limits
+from wasmllm.config.manifest import Manifest
 from wasmllm.config.manifest_tables import StaticResponse
+from wasmllm.http.chaining import MAX_DEPTH, Link, Signer
 from wasmllm.http.exchange import Exchange, too_large
 from wasmllm.http.routing import Mount, Router
 from wasmllm.listening import Admission, BodyTooLarge, Client, Visit, authority
 from wasmllm.wasi.http import Origin
 from wasmllm.wasi.http.fields import received
 from wasmllm.wasi.http.messages import AUTHORITY, RequestHead
+from wasmllm.wasi.http.outbound import CHAINED
+
+logger = logging.getLogger(__name__)
 
 _RESERVED = "/.well-known/spin/"
 
@@ -27,6 +34,7 @@ class Trigger:
         self._limits = limits
         self._observe = observe
         self._admission = Admission(limits.max_concurrent_requests, 0)
+        self._signer = Signer()
         self.route(Router([]), [])
 
     def route(self, router: Router, apps: Sequence[App]) -> None:
@@ -39,21 +47,46 @@ class Trigger:
         path, headers = scope["raw_path"].decode(), scope["headers"]
         hosts = [value.decode("latin-1") for name, value in headers if name == b"host"]
         host = hosts[0] if hosts else authority(*scope["server"])
+        if link := self._signer.verify(host):
+            host = self._host_of(link, *scope["server"])
+        is_chained = host.lower().partition(":")[0].endswith(CHAINED)
         head_size = sum(len(name) + len(value) + 4 for name, value in headers)
         if head_size + len(path) + len(scope["query_string"]) > self._limits.headers_kib << 10:
             await client.say(431, "The request's head is too large (limits.headers_kib).\n")
-        elif len(hosts) > 1 or not AUTHORITY.fullmatch(host):
+        elif len(hosts) > 1 or not AUTHORITY.fullmatch(host) or (is_chained and not link):
             await client.say(400, "The Host header is invalid.\n")
+        elif link and link.depth > MAX_DEPTH:
+            logger.warning("%s calls itself over %d deep; look for a loop", link.label, MAX_DEPTH)
+            await client.say(508, f"The app's requests to itself go over {MAX_DEPTH} deep.\n")
+        elif link and is_chained:
+            mount = self._router.find_component(link.label, host)
+            await self._dispatch(mount, host, link, client)
         elif path == f"{_RESERVED}health":
             await client.say(200, "OK")
-        elif path.startswith(_RESERVED) or not (mount := self._router.find(host, path)):
-            await client.say(404, "No route matches this path.\n")
+        elif path == f"{_RESERVED}info" and (app := self._router.app_at(host)):
+            await client.respond(200, _info(app), (b"content-type", b"application/json"))
         else:
-            client.visit.app, client.visit.route = mount.app.name, mount.pattern or "/"
-            with self._observe(client.visit):
-                await self._answer(mount, host, client)
+            mount = None if path.startswith(_RESERVED) else self._router.find(host, path)
+            await self._dispatch(mount, host, link, client)
 
-    async def _answer(self, mount: Mount, host: str, client: Client) -> None:
+    def _host_of(self, link: Link, address: str, port: int) -> str:
+        """The name under which a guest's request to its own app is routed."""
+        if link.host.endswith(CHAINED):
+            return link.host
+        return f"{link.label}.localhost:{port}" if len(self._apps) > 1 else authority(address, port)
+
+    async def _dispatch(
+        self, mount: Mount | None, host: str, link: Link | None, client: Client
+    ) -> None:
+        if mount is None and host.endswith(CHAINED):
+            return await client.say(404, "The app has no such component with an HTTP trigger.\n")
+        if mount is None:
+            return await client.say(404, "No route matches this path.\n")
+        client.visit.app, client.visit.route = mount.app.name, mount.pattern or "/"
+        with self._observe(client.visit):
+            await self._answer(mount, host, link.depth if link else 0, client)
+
+    async def _answer(self, mount: Mount, host: str, depth: int, client: Client) -> None:
         app, target, limits = self._apps[mount.app.name], mount.route.target, self._limits
         if isinstance(target, StaticResponse):
             return await _send_static(client, target)
@@ -69,21 +102,25 @@ class Trigger:
                 return await client.say(503, text, (b"retry-after", b"1"))
             held.callback(self._admission.leave, app.name)
             guest = app.guest(target)
-            guest.provide(self._origin(mount, *client.scope["server"]))
+            # Our end of this very connection: the client's Host header could name any machine.
+            ours = authority(*client.scope["server"])
+            guest.provide(Origin(ours, self._signer.signature(mount.label, depth + 1)))
             await Exchange(guest, client, _head(mount, host, client.scope)).run(app, target)
 
-    def _origin(self, mount: Mount, address: str, port: int) -> Origin:
-        """Our end of this very connection: the client's Host header could name any machine."""
-        ours = authority(address, port)
-        return Origin(ours, f"{mount.label}.localhost:{port}" if len(self._apps) > 1 else ours)
+
+def _info(app: Manifest) -> bytes:
+    version = {"version": app.version} if app.version else {}
+    return json.dumps({"name": app.name, **version}, indent=2, ensure_ascii=False).encode()
 
 
 def _head(mount: Mount, host: str, scope: Scope) -> RequestHead:
     path, query = scope["raw_path"].decode(), scope["query_string"].decode(errors="replace")
     target = f"{path}?{query}" if query else path
+    # As in Spin, a request from another component comes from no address.
+    address = None if host.endswith(CHAINED) else scope["client"]
     ours = [
         ("spin-full-url", f"{scope['scheme']}://{host}{target}".encode()),
-        ("spin-client-addr", authority(*scope["client"] or ("0.0.0.0", 0)).encode()),
+        ("spin-client-addr", authority(*address or ("0.0.0.0", 0)).encode()),
         *mount.headers(path),
     ]
     # A guest trusts these headers, so a client cannot supply them.

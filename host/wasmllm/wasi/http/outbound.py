@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 _IDLE_CONNECTIONS = 32
 _SELF = ("", "self.alt")
 """The hosts by which Spin's SDKs mean the app itself."""
+CHAINED = ".spin.internal"
+"""After a component's id, it names that component of the same app."""
 _ERROR_CODES: dict[type[BaseException], str] = {
     ssl.SSLCertVerificationError: "TLS-certificate-error",
     ssl.SSLError: "TLS-protocol-error",
@@ -42,7 +44,8 @@ class Origin:
     """How an app reaches its own routes. A trigger that knows provides the guest with one."""
 
     authority: str
-    host_header: str
+    signature: bytes
+    """Follows the name in the Host header, and tells the trigger who is asking."""
 
 
 class Network:
@@ -120,7 +123,8 @@ class Outbound:
         self._guest = guest
         self._network = network
         self._allows = allows
-        self._origin: Origin | None = guest.hosts.get(Origin) if allows_self else None
+        self._allows_self = allows_self
+        self._origin: Origin | None = guest.hosts.get(Origin)
         self._under_way: list[FutureResponse] = []
         self._denied = False
 
@@ -193,11 +197,12 @@ class Outbound:
             valid = False
         if not valid or url.userinfo or (host and not url.scheme):
             raise HttpError("HTTP-request-URI-invalid")
-        if host in _SELF and origin:
-            own = httpx.URL(f"http://{origin.authority}", raw_path=url.raw_path)
-            return own, origin.host_header.encode()
-        if host not in _SELF and self._allows(url):
+        allowed = self._allows_self if host in _SELF else self._allows(url)
+        if allowed and host not in _SELF and not host.endswith(CHAINED):
             return url, url.netloc
+        if allowed and origin:
+            own = httpx.URL(f"http://{origin.authority}", raw_path=url.raw_path)
+            return own, url.raw_host + origin.signature
         if not self._denied:
             self._denied = True
             grant = (
