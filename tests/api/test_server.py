@@ -78,6 +78,30 @@ def test_spins_routes_as_spin_calls_them(server):
     assert list(answer["usage"]) == ["promptTokenCount"]
 
 
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])
+def test_coheres_and_jinas_ways_to_rerank(server, path):
+    def rerank(documents, **more):
+        body = {"model": "reranker", "query": "Which?", "documents": documents, **more}
+        return server.client.post(path, json=body, headers=SHOP).json()
+
+    texts = ["one", "two words", "a third text"]
+    plain = rerank(texts, max_tokens_per_doc=4096, return_documents=False)["results"]
+    assert [list(result) for result in plain] == [["index", "relevance_score"]] * 3
+    objects = [{"text": text, "year": 1999} for text in texts]
+    for documents, returned in ((texts, [{"text": text} for text in texts]), (objects, objects)):
+        results = rerank(documents, return_documents=True, top_n=2)["results"]
+        assert results == [best | {"document": returned[best["index"]]} for best in plain[:2]]
+    by_fields = rerank([{"b": "two", "c": "no", "a": "one"}], rank_fields=["a", "b"])
+    assert by_fields["results"] == rerank(["a: one\nb: two"])["results"]
+    assert rerank([{"image": "a"}])["error"]["param"] == "documents"
+
+
+def test_token_ids_to_embed_are_refused_with_langchains_remedy(server):
+    body = {"model": "embedder", "input": [[9906, 1917]], "encoding_format": "base64"}
+    error = server.client.post("/v1/embeddings", json=body, headers=SHOP).json()["error"]
+    assert "check_embedding_ctx_length=False" in error["message"]
+
+
 def test_probes_are_open_and_reports_are_for_an_admin(server):
     def statuses(headers):
         paths = ("/health", "/ready", "/metrics", "/status", "/v1/models", "/nowhere", "/infer")
@@ -176,13 +200,14 @@ def test_without_keys_time_outs_web_pages_and_stopping(tmp_path, models):
     ("tables", "listen", "words"),
     [
         ("", "0.0.0.0:0", "--allow-anonymous"),
+        ("", "127.0.0.1:0 --cors-origin=*", "any web page could"),
         ('tenants.a.api_keys = [""]', "127.0.0.1:0", "empty API key"),
         ('tenants.a.api_keys_env = "UNSET_KEYS"', "127.0.0.1:0", "is not set"),
         ('tenants.a.api_keys = ["hush"]\ntenants.b.api_keys = ["hush"]', "127.0.0.1:0", "same API"),
     ],
 )
 def test_an_unsafe_start_is_refused(tmp_path, tables, listen, words):
-    command = [sys.executable, "-m", "wasmllm", "serve", "--listen", listen]
+    command = [sys.executable, "-m", "wasmllm", "serve", "--listen", *listen.split()]
     command += ["--runtime-config-file", write_config(tmp_path, {}, tables)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     [line] = result.stderr.splitlines()

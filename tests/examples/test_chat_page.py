@@ -3,12 +3,12 @@
 import itertools
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.apps import wasmllm
+from tests.support.browser import chromium
 from tests.support.hub import SMOL, snapshot
 from tests.support.server import PATIENCE, start
 from wasmllm_sdk import http
@@ -37,10 +37,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need Chromium on the PATH; install the package `chromium`"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+    with chromium() as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 """From an API key to its tenant."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wasmllm.api.errors import ApiError
+from wasmllm.api.origins import Origins
 from wasmllm.config import secrets
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.config.tenants import TenantSettings
@@ -26,7 +27,8 @@ class Tenant:
 class Keys:
     """Kept as digests, so the time that a look-up takes says nothing about a key."""
 
-    def __init__(self, config: RuntimeConfig) -> None:
+    def __init__(self, config: RuntimeConfig, origins: Origins) -> None:
+        self._origins = origins
         self._anonymous = Tenant(ANONYMOUS, config.tenant(ANONYMOUS).models, is_admin=True)
         self._tenants: dict[bytes, Tenant] = {}
         for name, table in config.tables.tenants.items():
@@ -48,11 +50,13 @@ class Keys:
 
     def identify(self, headers: dict[bytes, bytes]) -> Tenant:
         if not self.are_required:
+            if (origin := headers.get(b"origin")) is None:
+                return self._anonymous
             # Any page that the operator's browser opens can post to loopback.
-            if b"origin" in headers:
-                message = "a server without API keys answers no web page; give a tenant `api_keys`"
-                raise ApiError(403, "permission_denied", message)
-            return self._anonymous
+            if self._origins.allows(origin):
+                return replace(self._anonymous, is_admin=False)
+            message = "this page's origin may not call the server; name it with --cors-origin"
+            raise ApiError(403, "permission_denied", message)
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() == b"bearer" and (tenant := self._tenants.get(_digest(key.strip()))):
             return tenant

@@ -28,6 +28,7 @@ _ROUTES: Mapping[str, tuple[str, Route]] = {
     "/v1/chat/completions": ("POST", completions.chat),
     "/v1/embeddings": ("POST", retrieval.embeddings),
     "/v1/rerank": ("POST", retrieval.rerank),
+    "/v2/rerank": ("POST", retrieval.rerank),
     "/infer": ("POST", spin.infer),
     "/embed": ("POST", spin.embed),
 }

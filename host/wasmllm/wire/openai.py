@@ -137,6 +137,7 @@ class Vector(Struct, Generic[Row]):
     object: Any = "embedding"
 
 
-class Score(Struct):
+class Score(_Sparse):
     index: int
     relevance_score: float
+    document: object = None
