@@ -202,15 +202,31 @@ static void check_rows(const struct instruction_set *set, int seed) {
         table[i] = sign << 15 | (power + (seed % 2 ? 15 : 127)) << fraction_bits | fraction;
         exact[i] = ldexp((1 - 2 * sign) * (1 + ldexp(fraction, -fraction_bits)), power);
     }
-    run(set, several, GATHER, &(struct gather){table, input, width, format, POSITION, false}, 0,
-        rows, NULL);
+    /* Every token is 0: either padding, which reads the first row, or counted from the second. */
+    struct gather gather = {table, input, width, format, ORDINAL, false, 0.5f, seed % 3};
+    run(set, several, GATHER, &gather, 0, rows - 1, NULL);
+    for (int i = 0; i < (rows - 1) * width; i++)
+        EXPECT(input[i] == exact[seed % 3 ? width + i : i % width] / 2);
+    gather = (struct gather){table, input, width, format, POSITION, false, 1};
+    run(set, several, GATHER, &gather, 0, rows, NULL);
     EXPECT(!memcmp(input, exact, rows * width * sizeof(float)));
+
+    float *means = allocate(rows * width, sizeof(float));
+    run(set, several, AVERAGE, &(struct average){input, means, width}, 0, rows, NULL);
+    for (int i = 0; i < rows * width; i++) {
+        double sum = 0;
+        for (int row = 0; row < rows; row++) sum += input[row * width + i % width];
+        EXPECT(fabs(means[i] - sum / rows) < 1e-5);
+    }
 
     float *weight = noise(1, size, width), *bias = seed % 3 ? noise(1, size, width) : NULL;
     float *output = allocate(rows * size, sizeof(float));
     struct normalize normalize = {
         input, weight, bias, {output, .width = size}, bias ? LAYER_NORM : RMS_NORM, size, 0.01f,
     };
+    run(set, several, NORMALIZE, &normalize, 0, rows, NULL);
+    normalize.output = (struct output){exact, .width = width};
+    normalize.accumulate = true;
     run(set, several, NORMALIZE, &normalize, 0, rows, NULL);
     for (int row = 0; row < rows; row++) {
         const float *x = input + row * width;
@@ -220,18 +236,19 @@ static void check_rows(const struct instruction_set *set, int seed) {
         for (int i = 0; i < size; i++) {
             double expected = (x[i] - mean) / sqrt(variance) * weight[i] + (bias ? bias[i] : 0);
             EXPECT(fabs(output[row * size + i] - expected) < 1e-4);
+            EXPECT(exact[row * width + i] == x[i] + output[row * size + i]);
         }
     }
 }
 
 static void position_plainly(float *x, int size, const float *norm, const float *frequencies,
-                             int position) {
+                             int rotated, int position) {
     double scale = 1 / sqrt(pow(length(x, size), 2) / size + 0.01);
     for (int i = 0; norm && i < size; i++) x[i] *= scale * norm[i];
-    for (int i = 0; i < size / 2; i++) {
-        double angle = position * frequencies[i], a = x[i], b = x[size / 2 + i];
+    for (int i = 0; i < rotated / 2; i++) {
+        double angle = position * frequencies[i], a = x[i], b = x[rotated / 2 + i];
         x[i] = a * cos(angle) - b * sin(angle);
-        x[size / 2 + i] = b * cos(angle) + a * sin(angle);
+        x[rotated / 2 + i] = b * cos(angle) + a * sin(angle);
     }
 }
 
@@ -241,7 +258,10 @@ static void check_attention(const struct instruction_set *set, int seed) {
     int heads = between(1, 2), group = between(1, is_long ? 2 : 7), queries = heads * group;
     int rows = is_long ? between(257, 300) : between(1, 40), pages = DIVIDE_UP(rows, PAGE);
     int width = (queries + 2 * heads) * size, bits = seed % 3 ? 16 : 8;
-    int window = causal && between(0, 1) ? between(1, 40) : 0;
+    int window = between(0, 1) ? between(1, 40) : 0, reach = rows + PAGE;
+    int rotated = seed % 4 ? size : 2 * between(0, size / 2);
+    float scale = between(50, 150) / (100 * sqrtf(size));
+    float *biases = seed % 3 == 1 ? noise(queries, 2 * reach, 2 * reach) : NULL;
     int page_bytes = DIVIDE_UP(size, PAGE) * PAGE * PAGE * bits / 8 + (bits == 8 ? 4 * PAGE : 0);
     float *source = noise(rows, width, width), *frequencies = noise(1, size / 2, size / 2);
     float *norm = seed % 2 ? noise(1, size, size) : NULL, *outputs[2];
@@ -271,11 +291,15 @@ static void check_attention(const struct instruction_set *set, int seed) {
             count = MIN(chunk, rows - start);
             float *part = projections + start * width,
                   *output = outputs[way] + start * queries * size;
-            struct remember remember = {part, angles, norm, norm, cache, width, queries, 0.01f};
-            struct attend attend = {part,           output,  cache,  width,
-                                    queries * size, queries, causal, window};
-            run(set, pool, ANGLES, &(struct angles){frequencies, angles, size / 2, 1}, start, count,
-                ids);
+            struct remember remember = {
+                part, angles, norm, norm, cache, width, queries, 0.01f, rotated,
+            };
+            struct attend attend = {
+                part, output, cache, width, queries * size, queries, causal, window, scale, reach,
+                .biases = biases,
+            };
+            struct angles rotation = {frequencies, angles, rotated / 2, 1};
+            run(set, pool, ANGLES, &rotation, start, count, ids);
             run(set, pool, REMEMBER, &remember, start, count, ids);
             run(set, pool, ATTEND, &attend, start, count, ids);
         }
@@ -284,20 +308,95 @@ static void check_attention(const struct instruction_set *set, int seed) {
 
     for (int row = 0; row < rows; row++)
         for (int head = 0; head < queries + heads; head++)
-            position_plainly(source + row * width + head * size, size, norm, frequencies, row);
+            position_plainly(source + row * width + head * size, size, norm, frequencies, rotated,
+                             row);
     for (int i = 0; i < rows * queries; i++) {
         int row = i / queries, head = i % queries;
         double sums[MAX_HEAD_SIZE] = {0}, total = 0;
-        for (int at = window ? MAX(row + 1 - window, 0) : 0; at < (causal ? row + 1 : rows); at++) {
+        for (int at = 0; at < (causal ? row + 1 : rows); at++) {
+            if (window && abs(at - row) >= window) continue;
             const float *key = source + at * width + (queries + head / group) * size;
             double score = 0;
             for (int k = 0; k < size; k++) score += key[k] * source[row * width + head * size + k];
-            double weight = exp(score / sqrt(size));
+            double bias = biases ? biases[(2 * head + 1) * reach + at - row] : 0;
+            double weight = exp(score * scale + bias);
             for (int k = 0; k < size; k++) sums[k] += weight * key[heads * size + k];
             total += weight;
         }
         for (int k = 0; k < size; k++)
             EXPECT(fabs(outputs[0][i * size + k] - sums[k] / total) < (bits == 8 ? 1e-2 : 1e-3));
+    }
+}
+
+/* Against each chosen expert's multiplication of that row alone. */
+static void check_experts(const struct instruction_set *set, int seed) {
+    enum { MOST = 6 };
+    int width = BLOCK * between(1, 2), experts = between(1, MOST), chosen = between(1, experts);
+    int rows = seed % 8 ? between(1, 9) : between(65, 140), places = rows * chosen;
+    int bits = seed % 3 ? 8 : 4, among_chosen = seed % 2;
+    float *input = noise(rows, width, width), *router = noise(experts, width, width);
+    float *answers = allocate(places * width, sizeof(float)), *balance = noise(MOST, width, width);
+    float *result = allocate(rows * width, sizeof(float)), *answer = allocate(width, sizeof(float));
+    struct block *blocks = allocate(places * width / BLOCK, sizeof *blocks);
+    struct choice *choices = allocate(places, sizeof *choices);
+    struct group *groups = allocate(places + 1, sizeof *groups);
+    struct output outputs[MOST];
+    struct multiply layers[MOST];
+    for (int i = 0; i < experts; i++) {
+        struct matrix matrix = {
+            allocate(width * width * bits / 8, 1),
+            allocate(width * width / BLOCK, 1),
+            allocate(width, sizeof(float)),
+            width,
+            width / BLOCK,
+            bits,
+        };
+        EXPECT(pack_matrix(set, alone, noise(width, width, width), &matrix));
+        outputs[i] = (struct output){NULL, blocks, NULL, balance + i * width, width, bits};
+        layers[i] = (struct multiply){blocks, NULL, matrix, .output = {answers, .width = width}};
+    }
+    struct route route = {
+        input, router, choices, groups, width, FLOAT32, experts, chosen, among_chosen,
+    };
+    struct combine combine = {answers, choices, {result, .width = width}, width, chosen, true};
+    memcpy(result, input, rows * width * sizeof(float));
+    run(set, several, ROUTE, &route, 0, rows, NULL);
+    run(set, several, DISPATCH, &(struct dispatch){input, choices, outputs, chosen}, 0, rows, NULL);
+    run(set, several, CONSULT, &(struct consult){groups, layers}, 0, rows, NULL);
+    run(set, several, COMBINE, &combine, 0, rows, NULL);
+
+    for (int row = 0; row < rows; row++) {
+        const float *x = input + row * width;
+        double odds[MOST] = {0}, total = 0, picked = 0, expected[2 * BLOCK] = {0};
+        for (int i = 0; i < experts; i++) {
+            for (int k = 0; k < width; k++) odds[i] += (double)x[k] * router[i * width + k];
+            total += odds[i] = exp(odds[i]);
+        }
+        for (int rank = 0; rank < chosen; rank++) {
+            struct choice choice = choices[row * chosen + rank];
+            double own = odds[choice.expert];
+            for (int i = 0; i < experts; i++) EXPECT(odds[i] <= own * (1 + 1e-5));
+            struct normalize quantize = {x, .output = outputs[choice.expert], .size = width};
+            layers[choice.expert].output.floats = answer;
+            run(set, alone, NORMALIZE, &quantize, 0, 1, NULL);
+            run(set, alone, MULTIPLY, &layers[choice.expert], 0, 1, NULL);
+            EXPECT(!memcmp(answer, answers + choice.place * width, width * sizeof(float)));
+            for (int k = 0; k < width; k++) expected[k] += own * answer[k];
+            picked += own;
+            odds[choice.expert] = 0;
+        }
+        for (int k = 0; k < width; k++) {
+            double sum = x[k] + expected[k] / (among_chosen ? picked : total);
+            EXPECT(fabs(result[row * width + k] - sum) < 1e-4);
+        }
+    }
+
+    for (int i = 0; i < width; i++) router[between(0, experts * width - 1)] = i ? INFINITY : NAN;
+    run(set, several, ROUTE, &route, 0, rows, NULL);
+    for (int row = 0; row < rows; row++) {
+        unsigned seen = 0;
+        for (int rank = 0; rank < chosen; rank++) seen |= 1 << choices[row * chosen + rank].expert;
+        EXPECT(__builtin_popcount(seen) == chosen && seen < 1u << experts);
     }
 }
 
@@ -307,6 +406,8 @@ static void check(const struct instruction_set *set, int seeds) {
         check_multiply(set, seed);
         check_rows(set, seed);
         check_attention(set, seed);
+        release();
+        check_experts(set, seed);
         release();
     }
     puts(set->name);

@@ -180,7 +180,7 @@ def test_nothing_that_a_model_holds_or_names_is_run(tmp_path, model_type):
         ("gpt2", {}, "transformers float32 on cpu"),
         ("bert", {"kv_cache_dtype": "int8"}, r"native int8 on cpu \(.+\)"),
         ("bert", {"device": "cuda"}, "transformers float32 on cuda"),
-        ("mpnet", {"kv_cache_dtype": "int8"}, "transformers float32 on cpu"),
+        ("t5-encoder", {"kv_cache_dtype": "int8"}, "transformers float32 on cpu"),
     ],
 )
 def test_what_settings_resolve_to(name, precision, expected):

@@ -147,6 +147,15 @@ RECIPES = LLAMA_FAMILY | OTHER_GENERATORS | ENCODER_DECODERS | ENCODERS | RERANK
 @functools.cache
 def tiny_model(name="llama"):
     """The directory of one of `RECIPES`. Only the first call on a machine imports torch."""
+    return _built(name, RECIPES[name])
+
+
+def built_once(recipe):
+    """The directory of any other recipe."""
+    return _built(hashlib.sha256(repr(recipe).encode()).hexdigest()[:16], recipe)
+
+
+def _built(name, recipe):
     sources = b"".join(Path(file).read_bytes() for file in (__file__, tiny_tokenizers.__file__))
     version = hashlib.sha256(sources + metadata.version("transformers").encode()).hexdigest()[:16]
     root = platformdirs.user_cache_path("wasmllm-tests") / "tiny-models" / version
@@ -155,7 +164,7 @@ def tiny_model(name="llama"):
         if not (root / name).exists():
             unfinished = root / f".{name}"
             shutil.rmtree(unfinished, ignore_errors=True)
-            build_model(RECIPES[name], unfinished)
+            build_model(recipe, unfinished)
             if name in ENCODERS:
                 write_sentence_files(unfinished)
             unfinished.rename(root / name)

@@ -20,12 +20,12 @@ INLINE float *page_scales(const struct cache *cache, const uint8_t *page) {
 }
 
 INLINE void position_head(float *restrict x, int size, const float *norm, float epsilon,
-                          const float *restrict angles) {
+                          const float *restrict angles, int rotated) {
     if (norm) {
         float scale = 1.0f / sqrtf(moment(x, size, 0, true) + epsilon);
         for (int i = 0; i < size; i++) x[i] = x[i] * scale * norm[i];
     }
-    for (int i = 0, half = size / 2; angles && i < half; i++) {
+    for (int i = 0, half = rotated / 2; i < half; i++) {
         float a = x[i], b = x[half + i], cosine = angles[i], sine = angles[half + i];
         x[i] = a * cosine - b * sine;
         x[half + i] = b * cosine + a * sine;
@@ -67,14 +67,14 @@ static void remember_rows(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct remember *remember = task->arguments;
     const struct cache cache = remember->cache;
-    int size = cache.head_size;
+    int size = cache.head_size, rotated = remember->rotated;
     for (int head = -remember->query_heads; head < cache.heads; head++) {
         for (int row = begin; row < end; row++) {
             float *x = remember->projections + (size_t)row * remember->width +
                        (remember->query_heads + head) * size;
             position_head(x, size, head < 0 ? remember->query_norm : remember->key_norm,
-                          remember->epsilon,
-                          remember->angles ? remember->angles + row * size : NULL);
+                          remember->epsilon, rotated ? remember->angles + row * rotated : NULL,
+                          rotated);
             if (head < 0) continue;
             int position = task->rows[row].keys[POSITION];
             int page = task->rows[row].pages[position / PAGE], slot = position % PAGE;
@@ -91,6 +91,7 @@ struct queries {
     float weights[QUERY_TILE][SEGMENT];
     float peaks[QUERY_TILE], totals[QUERY_TILE];
     int first[QUERY_TILE], end[QUERY_TILE];
+    const float *biases[QUERY_TILE]; /* By the key's position, if there are any. */
     const int32_t *pages;
     int head;
 };
@@ -115,6 +116,8 @@ INLINE void accumulate(floats sums[][PAGE_VECTORS], const float *factors, int st
 /* Turns a query's scores for `length` positions from `start` into weights. */
 static void soften(struct queries *queries, int query, int start, int length, int size) {
     float *weights = queries->weights[query];
+    for (int i = 0; queries->biases[query] && i < length; i += LANES)
+        store(weights + i, load(weights + i) + load(queries->biases[query] + start + i));
     for (int i = 0; i < MIN(queries->first[query] - start, length); i++) weights[i] = -INFINITY;
     for (int i = MAX(queries->end[query] - start, 0); i < length; i++) weights[i] = -INFINITY;
 
@@ -205,7 +208,7 @@ static void attend_units(const void *argument, int begin, int end) {
     const struct attend *attend = task->arguments;
     const struct cache cache = attend->cache;
     int size = cache.head_size, group = attend->query_heads / cache.heads;
-    float scale = 1.0f / sqrtf(size), *outputs[QUERY_TILE];
+    float scale = attend->scale, *outputs[QUERY_TILE];
     _Alignas(64) struct queries queries;
 
     int member = begin % group, index = begin / group % task->row_count;
@@ -224,8 +227,12 @@ static void attend_units(const void *argument, int begin, int end) {
             memset(queries.results[count], 0, DIVIDE_UP(size, PAGE) * PAGE * sizeof(float));
             queries.peaks[count] = -1e30f;
             queries.totals[count] = 0;
-            queries.end[count] = attend->causal ? row->keys[POSITION] + 1 : row->length;
-            queries.first[count] = attend->window ? MAX(queries.end[count] - attend->window, 0) : 0;
+            int position = row->keys[POSITION];
+            int window = attend->window ? attend->window : row->length;
+            queries.first[count] = MAX(position + 1 - window, 0);
+            queries.end[count] = MIN(position + (attend->causal ? 1 : window), row->length);
+            size_t centre = (2 * (size_t)(head * group + member) + 1) * attend->reach;
+            queries.biases[count] = attend->biases ? attend->biases + centre - position : NULL;
             outputs[count] = attend->output + (size_t)index * attend->output_width + column;
             if (++member < group) continue;
             member = 0;

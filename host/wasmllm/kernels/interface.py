@@ -5,16 +5,18 @@ from ctypes import c_float, c_int32, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
 PAGE = 16
 PLANES = 4
 MAX_HEAD_SIZE = 256
+MAX_EXPERTS = 1024
+CHOICE_BYTES = GROUP_BYTES = 12
 
 NumberFormat = IntEnum("NumberFormat", "F32 F16 BF16", start=0)
-RowKey = IntEnum("RowKey", "TOKEN TOKEN_TYPE POSITION BATCH_INDEX", start=0)
+RowKey = IntEnum("RowKey", "TOKEN TOKEN_TYPE POSITION BATCH_INDEX ORDINAL", start=0)
 Norm = IntEnum("Norm", "NONE RMS LAYER", start=0)
 Activation = IntEnum("Activation", "IDENTITY SILU GELU GELU_TANH RELU TANH", start=0)
 
@@ -39,7 +41,16 @@ class Cache(ctypes.Structure):
 
 
 class Gather(ctypes.Structure):
-    _fields_ = (*_each(c_void_p, "table output"), *_each(c_int32, "width format key accumulate"))
+    _fields_ = (
+        *_each(c_void_p, "table output"),
+        *_each(c_int32, "width format key accumulate"),
+        ("scale", c_float),
+        ("padding_token", c_int32),
+    )
+
+
+class Average(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "input output"), ("width", c_int32))
 
 
 class Normalize(ctypes.Structure):
@@ -48,6 +59,7 @@ class Normalize(ctypes.Structure):
         ("output", Output),
         *_each(c_int32, "norm size"),
         ("epsilon", c_float),
+        ("accumulate", c_int32),
     )
 
 
@@ -71,6 +83,7 @@ class Remember(ctypes.Structure):
         ("cache", Cache),
         *_each(c_int32, "width query_heads"),
         ("epsilon", c_float),
+        ("rotated", c_int32),
     )
 
 
@@ -79,10 +92,39 @@ class Attend(ctypes.Structure):
         *_each(c_void_p, "projections output"),
         ("cache", Cache),
         *_each(c_int32, "width output_width query_heads causal window"),
+        ("scale", c_float),
+        ("reach", c_int32),
+        ("biases", c_void_p),
     )
 
 
-OPERATION_KINDS = (Gather, Normalize, Multiply, Angles, Remember, Attend)
+class Route(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "input router choices groups"),
+        *_each(c_int32, "width format experts chosen among_chosen"),
+    )
+
+
+class Dispatch(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "input choices outputs"), ("chosen", c_int32))
+
+
+class Consult(ctypes.Structure):
+    _fields_ = _each(c_void_p, "groups experts")
+
+
+class Combine(ctypes.Structure):
+    _fields_ = (
+        *_each(c_void_p, "input choices"),
+        ("output", Output),
+        *_each(c_int32, "width chosen accumulate"),
+    )
+
+
+OPERATION_KINDS = (
+    *(Gather, Normalize, Multiply, Angles, Remember, Attend),
+    *(Average, Route, Dispatch, Consult, Combine),
+)
 
 
 class Operation(ctypes.Structure):

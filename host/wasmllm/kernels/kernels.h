@@ -12,12 +12,13 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 3,
+    INTERFACE_VERSION = 4,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
     PLANES = 4, /* A matrix is read from this many places at once: memory serves that faster. */
     MAX_HEAD_SIZE = 256,
+    MAX_EXPERTS = 1024,
 };
 
 /* BLOCK activations, quantised as quantize.h describes. */
@@ -52,7 +53,8 @@ struct cache {
 };
 
 enum number_format { FLOAT32, FLOAT16, BFLOAT16 };
-enum row_key { TOKEN, TOKEN_TYPE, POSITION, BATCH_INDEX };
+/* ORDINAL counts a whole text's tokens from 1, passing over padding tokens, for which it is 0. */
+enum row_key { TOKEN, TOKEN_TYPE, POSITION, BATCH_INDEX, ORDINAL };
 enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, TANH };
 
@@ -61,6 +63,15 @@ struct gather {
     const void *table;
     float *output;
     int32_t width, format, key, accumulate;
+    float scale;
+    int32_t padding_token;
+};
+
+/* For each row, the mean of all the rows of its text. */
+struct average {
+    const float *input;
+    float *output;
+    int32_t width;
 };
 
 struct normalize {
@@ -68,6 +79,7 @@ struct normalize {
     struct output output;
     int32_t norm, size; /* `size` leaves out the padding. */
     float epsilon;
+    int32_t accumulate;
 };
 
 /* A gated matrix alternates BLOCK rows that are activated with BLOCK rows that they multiply. */
@@ -94,16 +106,76 @@ struct remember {
     struct cache cache;
     int32_t width, query_heads;
     float epsilon;
+    int32_t rotated; /* The first so many values of a head. */
 };
 
+/* A query sees the keys that are less than `window` positions away, or all if that is 0. */
 struct attend {
     const float *projections;
     float *output;
     struct cache cache;
     int32_t width, output_width, query_heads, causal, window;
+    float scale;
+    int32_t reach;
+    const float *biases; /* [head][reach + key's position - query's], of 2 * reach for a head */
 };
 
-enum operation_kind { GATHER, NORMALIZE, MULTIPLY, ANGLES, REMEMBER, ATTEND, OPERATION_KINDS };
+/* One of a row's experts. `place` is its index among all the choices, sorted by expert. */
+struct choice {
+    int32_t expert, place;
+    float share;
+};
+
+/* Neighbouring places of one expert. An empty group ends the list. */
+struct group {
+    int32_t expert, first, count;
+};
+
+/* Gives each row its best experts, with shares from a softmax over all or only `among_chosen`. */
+struct route {
+    const float *input;
+    const void *router;     /* [expert][width] */
+    struct choice *choices; /* [row][chosen] */
+    struct group *groups;   /* With room for one more than the choices. */
+    int32_t width, format, experts, chosen, among_chosen;
+};
+
+/* Quantises a row into the place of each of its choices. */
+struct dispatch {
+    const float *input;
+    const struct choice *choices;
+    const struct output *outputs; /* [expert] */
+    int32_t chosen;
+};
+
+/* Each expert's multiplication, over that expert's places. Widths are whole blocks. */
+struct consult {
+    const struct group *groups;
+    const struct multiply *experts;
+};
+
+/* Sums the places of a row's choices by their shares. */
+struct combine {
+    const float *input;
+    const struct choice *choices;
+    struct output output;
+    int32_t width, chosen, accumulate;
+};
+
+enum operation_kind {
+    GATHER,
+    NORMALIZE,
+    MULTIPLY,
+    ANGLES,
+    REMEMBER,
+    ATTEND,
+    AVERAGE,
+    ROUTE,
+    DISPATCH,
+    CONSULT,
+    COMBINE,
+    OPERATION_KINDS,
+};
 
 struct operation {
     const void *arguments;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "multiply.h"
 #include "pack.h"
 #include "rows.h"
@@ -15,5 +16,10 @@
                        [MULTIPLY] = multiply_units,  \
                        [ANGLES] = angles_rows,       \
                        [REMEMBER] = remember_rows,   \
-                       [ATTEND] = attend_units},     \
+                       [ATTEND] = attend_units,      \
+                       [AVERAGE] = average_rows,     \
+                       [ROUTE] = route_rows,         \
+                       [DISPATCH] = dispatch_units,  \
+                       [CONSULT] = consult_units,    \
+                       [COMBINE] = combine_rows},    \
     }

@@ -38,6 +38,25 @@ const struct instruction_set *instruction_set_at(int index) {
 
 const char *instruction_set_name(const struct instruction_set *set) { return set->name; }
 
+/* A counting sort. An expert with many rows gets several groups, of about one size. */
+static void sort_choices(const struct route *route, int count) {
+    int places[MAX_EXPERTS] = {0}, place = 0;
+    for (int i = 0; i < count; i++) places[route->choices[i].expert]++;
+    struct group *group = route->groups;
+    for (int expert = 0; expert < route->experts; expert++) {
+        int left = places[expert];
+        places[expert] = place;
+        for (int groups = DIVIDE_UP(left, ROW_GROUP); groups; groups--) {
+            int size = DIVIDE_UP(left, groups);
+            *group++ = (struct group){expert, place, size};
+            place += size;
+            left -= size;
+        }
+    }
+    group->count = 0;
+    for (int i = 0; i < count; i++) route->choices[i].place = places[route->choices[i].expert]++;
+}
+
 static void run_operation(work_function *work, struct pool *pool, int kind, struct task *task) {
     int rows = task->row_count;
     if (kind == MULTIPLY) {
@@ -49,6 +68,18 @@ static void run_operation(work_function *work, struct pool *pool, int kind, stru
         int group = attend->query_heads / attend->cache.heads;
         int grain = rows < 4 * QUERY_TILE ? group : QUERY_TILE * group;
         pool_run(pool, work, task, rows * attend->query_heads, grain);
+    } else if (kind == ROUTE) {
+        const struct route *route = task->arguments;
+        pool_run(pool, work, task, rows, 1);
+        sort_choices(route, rows * route->chosen);
+    } else if (kind == DISPATCH) {
+        const struct dispatch *dispatch = task->arguments;
+        pool_run(pool, work, task, rows * dispatch->chosen, 4);
+    } else if (kind == CONSULT) {
+        const struct consult *consult = task->arguments;
+        int groups = 0;
+        while (consult->groups[groups].count) groups++;
+        pool_run(pool, work, task, groups * (consult->experts[0].output.width / BLOCK), 1);
     } else {
         pool_run(pool, work, task, rows, kind == REMEMBER ? PAGE / 2 : 4);
     }

@@ -12,17 +12,48 @@ INLINE floats load_number(const void *table, size_t index, enum number_format fo
     return (floats)(bits << 16);
 }
 
+static int ordinal(const struct row *row, int padding_token) {
+    if (row->keys[TOKEN] == padding_token) return 0;
+    int count = 0;
+    for (const struct row *other = row - row->keys[POSITION]; other <= row; other++)
+        count += other->keys[TOKEN] != padding_token;
+    return count;
+}
+
 static void gather_rows(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct gather *gather = task->arguments;
     for (int row = begin; row < end; row++) {
-        size_t first = (size_t)task->rows[row].keys[gather->key] * gather->width;
+        int index = gather->key == ORDINAL ? ordinal(&task->rows[row], gather->padding_token)
+                                           : task->rows[row].keys[gather->key];
+        size_t first = (size_t)index * gather->width;
         float *output = gather->output + (size_t)row * gather->width;
         for (int i = 0; i < gather->width; i += LANES) {
-            floats value = load_number(gather->table, first + i, gather->format);
+            floats value = load_number(gather->table, first + i, gather->format) * gather->scale;
             store(output + i, gather->accumulate ? value + load(output + i) : value);
         }
     }
+}
+
+static void average_rows(const void *argument, int begin, int end) {
+    const struct task *task = argument;
+    const struct average *average = task->arguments;
+    size_t width = average->width;
+    for (int index = begin; index < end; index++) {
+        const struct row *row = &task->rows[index];
+        const float *text = average->input + (row->keys[BATCH_INDEX] - row->keys[POSITION]) * width;
+        for (size_t i = 0; i < width; i += LANES) {
+            floats sum = {0};
+            for (int at = 0; at < row->length; at++) sum += load(text + at * width + i);
+            store(average->output + index * width + i, sum / (float)row->length);
+        }
+    }
+}
+
+/* Adds what an output already holds, in whole blocks. */
+INLINE void add_output(floats x[BLOCK_VECTORS], const struct output *output, int row, int column) {
+    const float *held = output->floats + (size_t)row * output->width + column * BLOCK;
+    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) x[i] += load(held + i * LANES);
 }
 
 /* The mean of (x - centre), or of its square. */
@@ -58,6 +89,7 @@ static void normalize_rows(const void *argument, int begin, int end) {
                 if (normalize.norm) x[i] = (x[i] - mean) * scale * load(normalize.weight + at);
                 if (normalize.bias) x[i] += load(normalize.bias + at);
             }
+            if (normalize.accumulate) add_output(x, &normalize.output, row, column);
             emit(task, &normalize.output, row, column, x);
         }
     }

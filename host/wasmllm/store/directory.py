@@ -10,6 +10,7 @@ from wasmllm.store.files import REFETCH, is_inside, is_present, read_json, read_
 from wasmllm.store.weights import StoredTensor, find_weight_files, read_header
 
 Kind = Literal["generator", "embedder", "reranker"]
+Head = Literal["next token", "labels", "none"]
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -70,6 +71,9 @@ class ModelDirectory:
         if any(name.endswith("ForSequenceClassification") for name in heads):
             return "reranker"
         declared = read_object(self.root / "config_sentence_transformers.json").get("model_type")
+        modules = {name for name, _ in read_modules(self.root)}
+        if "LogitScore" in modules or (declared == "CrossEncoder" and "Pooling" in modules):
+            return "reranker"
         if is_present(self.root / "modules.json") and declared != "CrossEncoder":
             return "embedder"
         if self.model_type in _ENCODER_TYPES and not self.config.get("is_decoder"):
@@ -77,6 +81,16 @@ class ModelDirectory:
         if not heads or any(name.endswith(_GENERATOR_HEADS) for name in heads):
             return "generator"
         return "embedder"
+
+    @property
+    def head(self) -> Head:
+        """What follows the network's last hidden states."""
+        if self.kind != "reranker":
+            return "next token" if self.kind == "generator" else "none"
+        modules = {name for name, _ in read_modules(self.root)}
+        if "LogitScore" in modules:
+            return "next token"
+        return "none" if "Pooling" in modules else "labels"
 
     @property
     def vocabulary_size(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +51,22 @@ class StoredTensor:
         if self.dtype not in _FLOATS:
             raise ModelError(f"{self.file} holds {self.dtype} weights; use a floating-point copy")
         return np.dtype(_FLOATS[self.dtype])
+
+    @property
+    def row_count(self) -> int:
+        """With three dimensions, the rows are those of its matrices, one after another."""
+        return math.prod(self.shape[:-1] or self.shape)
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        columns = self.shape[1:][-1:]
+        offset = self.offset + start * math.prod(columns) * self.number_type.itemsize
+        return replace(self, shape=(stop - start, *columns), offset=offset)
+
+    def holds(self, part: "StoredTensor") -> bool:
+        """Whether `part` is this tensor, or some of its rows."""
+        if (self.file, self.dtype) != (part.file, part.dtype):
+            return False
+        return self.offset <= part.offset < self.rows(self.row_count, self.row_count).offset
 
     def read_raw(self, start: int, stop: int) -> NDArray[Any]:
         """Rows as stored. They are read and not mapped, so that they never count as our memory."""

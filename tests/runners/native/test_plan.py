@@ -8,8 +8,8 @@ from tests.support.tiny_models import tiny_model
 from wasmllm.kernels import interface
 from wasmllm.kernels.interface import Activation, RowKey
 from wasmllm.kernels.library import Kernels
-from wasmllm.runners.native import graph, llama
-from wasmllm.runners.native.checkpoint import Checkpoint, Uncovered
+from wasmllm.runners.native import architectures, graph
+from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.executable import Batch, Executable
 from wasmllm.runners.native.packed import pack_draft
 from wasmllm.runners.native.plan import Plan
@@ -47,7 +47,7 @@ class Twins:
     def norm(self, x):
         (weight, data), floats = self.tensor(SIZE), self.floats[x]
         scaled = floats / np.sqrt((floats**2).mean(axis=1, keepdims=True))
-        return self.note(graph.rms_norm(x, weight, 0), scaled * data)
+        return self.note(graph.rms_norm(x, graph.vector(weight), 0), scaled * data)
 
     def tanh(self, x):
         return self.note(graph.activate(x, Activation.TANH), np.tanh(self.floats[x]))
@@ -73,6 +73,7 @@ def test_any_value_may_have_several_readers(tmp_path, seed):
         lambda x, y: twins.tanh(twins.linear(x)),
         lambda x, y: twins.add(x, twins.linear(y)),
         lambda x, y: twins.add(x, twins.lookup()),
+        lambda x, y: twins.add(x, twins.norm(y)),
     ]
     for maker in twins.random.choice(makers, 6):
         values.append(maker(*twins.random.choice(values, 2)))
@@ -96,7 +97,7 @@ def test_what_no_kernel_does_is_named(tmp_path):
 
 def test_a_llama_layer_fuses_into_nine_operations():
     directory = read_directory(tiny_model("llama"))
-    kinds = [node.kind for node in Plan(llama.describe(Checkpoint(directory), "llama", 8)).nodes]
+    kinds = [node.kind for node in Plan(architectures.describe(directory, 8)).nodes]
     layers = directory.config["num_hidden_layers"]
     assert kinds.count(interface.Multiply) == 4 * layers + 1
     assert len(kinds) == 9 * layers + 5

@@ -1,4 +1,4 @@
-"""The native runner: the Llama family and BERT on quantised C kernels, without torch."""
+"""The native runner: the common architectures on quantised C kernels, without torch."""
 
 import functools
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Literal
 
 from wasmllm.errors import ModelError
 from wasmllm.kernels.library import Kernels, load_library
-from wasmllm.runners.native import bert, llama
-from wasmllm.runners.native.checkpoint import Checkpoint, Uncovered
+from wasmllm.runners.native import architectures
+from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path
 from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.native.runners import NativeEncoder, NativeGenerator
@@ -46,7 +46,8 @@ def load_generator(
 
 
 def load_encoder(directory: ModelDirectory, quantize: Quantize, threads: int) -> NativeEncoder:
-    return NativeEncoder(*_open(directory, quantize, threads))
+    padding = directory.config.get("pad_token_id") if directory.head == "labels" else None
+    return NativeEncoder(*_open(directory, quantize, threads), padding)
 
 
 def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:
@@ -60,7 +61,8 @@ def damaged(directory: ModelDirectory, quantize: Quantize, threads: int) -> str 
     weight = packed.first_damaged(kernels, _measure(directory, quantize, kernels))
     if weight is None:
         return None
-    return " or ".join(name for name, tensor in directory.tensors.items() if tensor in weight.parts)
+    tensors = directory.tensors.items()
+    return " or ".join(name for name, tensor in tensors if any(map(tensor.holds, weight.parts)))
 
 
 def _open(
@@ -81,12 +83,4 @@ def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) ->
 
 
 def _describe(directory: ModelDirectory, quantize: Quantize) -> Plan:
-    checkpoint = Checkpoint(directory)
-    if directory.model_type in llama.FAMILY and directory.kind == "generator":
-        result = llama.describe(checkpoint, directory.model_type, _BITS[quantize])
-    elif directory.model_type == "bert" and directory.kind != "generator":
-        result = bert.describe(checkpoint, directory.kind == "reranker", _BITS[quantize])
-    else:
-        raise Uncovered(f"there is no native {directory.kind} of type `{directory.model_type}`")
-    checkpoint.check_all_read()
-    return Plan(result)
+    return Plan(architectures.describe(directory, _BITS[quantize]))

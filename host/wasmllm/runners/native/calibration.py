@@ -33,12 +33,14 @@ _TEXTS = (
 def measure_inputs(directory: ModelDirectory, plan: Plan, kernels: Kernels) -> Measured:
     """`plan` is the model with 8 bits, whatever it is to be packed with."""
     tokenizer, limits, batch = Tokenizer(directory), plan.table_rows, Batch()
+    reads_texts = directory.kind != "generator"
     for text in _TEXTS:
         ids = tokenizer.encode_text(text, add_special_tokens=True).ids
         tokens = ids[: limits.get(RowKey.POSITION)]
         if tokens and max(tokens) < limits[RowKey.TOKEN]:
             pages = range(len(batch.pages), len(batch.pages) + len(tokens))
-            batch.add(tokens, 0, pages, range(1 if directory.kind == "reranker" else len(tokens)))
+            wanted = plan.wanted(len(tokens)) if reads_texts else range(len(tokens))
+            batch.add(tokens, 0, pages, wanted)
     if not batch.tokens:
         return {}
     draft = pack_draft(plan.weights, kernels)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from wasmllm.errors import ModelError
@@ -21,7 +21,8 @@ _HARMLESS = re.compile(
     r"|output_(past|attentions|hidden_states)|return_dict|tokenizer_class|is_llama_config"
     r"|chunk_size_feed_forward|sbert_ce_default_activation_function|sentence_transformers"
     r"|directionality|pooler_(fc_size|num_attention_heads|num_fc_layers|size_per_head|type)"
-    r"|max_length|max_sequence_length|do_sample|temperature|top_k|top_p"
+    r"|max_length|max_sequence_length|do_sample|temperature|top_k|top_p|cache_implementation"
+    r"|.*_pdrop|output_router_logits|router_(aux_loss_coef|jitter_noise)"
 )
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -44,8 +45,19 @@ class Settings:
         self._values = values
         self._read: set[str] = set()
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
+    def assume(self, defaults: Mapping[str, Any]) -> None:
+        """Values for the keys that are missing. A null stays, since it may mean "none"."""
+        self._read |= defaults.keys() - self._values.keys()
+        self._values = {**defaults, **self._values}
+
+    def ignore(self, *keys: str) -> None:
+        self._read.update(keys)
+
+    def nested(self, key: str) -> "Settings":
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise self.unknown(key)
+        return Settings(values)
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
@@ -57,6 +69,9 @@ class Settings:
         if type(value) not in (int, float) or not 0 < value <= MAX_SIZE or value != int(value):
             raise self.unknown(key)
         return int(value)
+
+    def optional_size(self, key: str) -> int:
+        return 0 if self.get(key) is None else self.size(key)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
@@ -75,6 +90,25 @@ class Settings:
         if activation is None:
             raise self.unknown(key)
         return activation
+
+    def each(self, key: str, known: Sequence[object], usual: list[Any]) -> list[Any]:
+        """One of the known values for each layer."""
+        values = self.get(key, usual)
+        if not isinstance(values, list) or len(values) != len(usual):
+            raise self.unknown(key)
+        if any(value not in known for value in values):
+            raise self.unknown(key)
+        return values
+
+    def windows(self, window: int, usually_slides: Sequence[bool]) -> list[int]:
+        """Each layer's window or 0, by `layer_types` if the config has them."""
+        known = ("full_attention", "sliding_attention")[: 2 if window else 1]
+        kinds = self.each("layer_types", known, [known[-slides] for slides in usually_slides])
+        return [window if kind == "sliding_attention" else 0 for kind in kinds]
+
+    def labels(self) -> int:
+        names = self.get("id2label")
+        return len(names) if names and isinstance(names, dict) else self.size("num_labels", 2)
 
     def expect(self, **values: object) -> None:
         """These keys may be missing, or have just these values."""
@@ -95,11 +129,23 @@ class Settings:
 class Checkpoint:
     def __init__(self, directory: ModelDirectory) -> None:
         self.config = Settings(directory.config)
+        self.head, self.generates = directory.head, directory.kind == "generator"
         self._tensors = directory.tensors
         self._unread = set(directory.tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def root(self, name: str, *prefixes: str) -> str:
+        """The prefix under which the weights have this name, or else the first."""
+        return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
+
+    def layer_count(self, key: str, default: int) -> int:
+        """Bounded by the tensors, so that a wrong config costs nothing to refuse."""
+        count = self.config.size(key, default)
+        if count > len(self._tensors):
+            raise self.config.unknown(key)
+        return count
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._tensors.get(name)
@@ -131,3 +177,9 @@ class Checkpoint:
         self.config.check_all_read()
         if self._unread:
             raise Uncovered(f"the native runner does not know the tensor `{min(self._unread)}`")
+
+
+def split(tensor: StoredTensor, count: int) -> list[StoredTensor]:
+    """Into equal runs of rows."""
+    step = tensor.row_count // count
+    return [tensor.rows(index * step, (index + 1) * step) for index in range(count)]

@@ -17,7 +17,7 @@ from wasmllm.kernels.interface import BLOCK_BYTES, PAGE, Operation, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners.native.graph import Attention
 from wasmllm.runners.native.packed import PackedWeights
-from wasmllm.runners.native.plan import Buffer, Plan, Target
+from wasmllm.runners.native.plan import Buffer, Node, Plan, Target
 from wasmllm.runners.native.weights import Matrix, Table, Vector
 
 KEPT_RESULT_BYTES = 32 << 20
@@ -84,11 +84,10 @@ class Executable:
         self._buffers = _share_memory(plan, rows)
         width = plan.result.size
         self._results = np.empty((KEPT_RESULT_BYTES // (4 * width), width), np.float32)
-        self._arguments = []
+        self._arrays: list[ctypes.Array[Any]] = []
+        self._arguments = [self._link(node) for node in plan.nodes]
         self._operations = (Operation * len(plan.nodes))()
-        for index, node in enumerate(plan.nodes):
-            linked = node.kind(**{name: self._link(part) for name, part in node.arguments.items()})
-            self._arguments.append(linked)
+        for index, (node, linked) in enumerate(zip(plan.nodes, self._arguments, strict=True)):
             kind = interface.OPERATION_KINDS.index(node.kind)
             self._operations[index] = Operation(ctypes.addressof(linked), kind, node.only_wanted)
 
@@ -125,6 +124,12 @@ class Executable:
 
     def _link(self, value: Any) -> Any:
         match value:
+            case Node(kind, arguments):
+                return kind(**{name: self._link(part) for name, part in arguments.items()})
+            case list():
+                parts = list(map(self._link, value))
+                self._arrays.append((type(parts[0]) * len(parts))(*parts))
+                return ctypes.addressof(self._arrays[-1])
             case Table() | Vector():
                 return self._weights.addresses(value)[0]
             case Matrix():
@@ -157,7 +162,7 @@ def _share_memory(plan: Plan, rows: int) -> dict[Buffer, NDArray[np.uint8]]:
             if buffer not in memory:
                 spare = free[buffer.row_bytes, buffer.writer]
                 memory[buffer] = spare.pop() if spare else _allocate(rows, buffer.row_bytes)
-        for buffer in dict.fromkeys(node.buffers):
+        for buffer in node.buffers:
             if last_use[buffer] is node:
                 free[buffer.row_bytes, buffer.writer].append(memory[buffer])
     return memory

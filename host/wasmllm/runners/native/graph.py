@@ -12,12 +12,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.kernels.interface import MAX_HEAD_SIZE, Activation, Norm, NumberFormat, RowKey
+from wasmllm.kernels.interface import (
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    Activation,
+    Norm,
+    NumberFormat,
+    RowKey,
+)
 from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.weights import Matrix, Table, Vector
 from wasmllm.store.weights import StoredTensor
 
-Kind = Enum("Kind", "LOOKUP WANTED NORM LINEAR ACTIVATE PRODUCT ADD ANGLES ATTENTION")
+Kind = Enum(
+    "Kind", "LOOKUP WANTED AVERAGE NORM LINEAR ACTIVATE PRODUCT ADD ANGLES ATTENTION MIXTURE"
+)
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +50,7 @@ class Attention:
     cache: int
     causal: bool
     window: int = 0
+    """A query sees the keys that are fewer positions away than this; 0 for all."""
 
     def __post_init__(self) -> None:
         size = self.head_size
@@ -50,8 +61,20 @@ class Attention:
             )
 
 
-def lookup(table: StoredTensor, key: RowKey) -> Value:
+@dataclass(frozen=True)
+class Expert:
+    gate: StoredTensor
+    up: StoredTensor
+    down: StoredTensor
+
+
+def vector(tensor: StoredTensor, *, factor: float = 1) -> Vector:
+    return Vector((tensor,), gated=False, factor=factor)
+
+
+def lookup(table: StoredTensor, key: RowKey, *, scale: float = 1, padding_token: int = 0) -> Value:
     settings = {"table": Table(table), "format": NumberFormat[table.dtype], "key": key}
+    settings |= {"scale": scale, "padding_token": padding_token}
     return Value(Kind.LOOKUP, (), table.shape[1], settings, False)
 
 
@@ -59,12 +82,19 @@ def wanted(source: Value) -> Value:
     return Value(Kind.WANTED, (source,), source.size, {}, True)
 
 
-def rms_norm(source: Value, weight: StoredTensor, epsilon: float) -> Value:
-    return _each_float(Kind.NORM, source, norm=Norm.RMS, weight=_vector(weight), epsilon=epsilon)
+def average(source: Value) -> Value:
+    """For each wanted row, the mean of its whole text."""
+    return Value(Kind.AVERAGE, (source,), source.size, {}, True)
 
 
-def layer_norm(source: Value, weight: StoredTensor, bias: StoredTensor, epsilon: float) -> Value:
-    vectors = {"weight": _vector(weight), "bias": _vector(bias)}
+def rms_norm(source: Value, weight: Vector, epsilon: float) -> Value:
+    return _each_float(Kind.NORM, source, norm=Norm.RMS, weight=weight, epsilon=epsilon)
+
+
+def layer_norm(
+    source: Value, weight: StoredTensor, bias: StoredTensor | None, epsilon: float
+) -> Value:
+    vectors = {"weight": vector(weight), "bias": bias and vector(bias)}
     return _each_float(Kind.NORM, source, norm=Norm.LAYER, epsilon=epsilon, **vectors)
 
 
@@ -89,14 +119,42 @@ def linear(
     refined: bool = False,
 ) -> Value:
     """Layers side by side. If refined, a short sequence's input has twice the bits and cost."""
-    norm = source.settings["weight"].parts[0] if source.kind is Kind.NORM else None
-    matrix = Matrix(tuple(weights), False, bits, norm)
-    settings = {"matrix": matrix, "bias": _vector(*biases), "refined": refined}
+    matrix = Matrix(tuple(weights), False, bits, _norm_weight(source))
+    bias = Vector(tuple(biases), gated=False) if biases else None
+    settings = {"matrix": matrix, "bias": bias, "refined": refined}
     size = sum(weight.shape[0] for weight in weights)
     return Value(Kind.LINEAR, (source,), size, settings, source.only_wanted)
 
 
-def angles(frequencies: NDArray[np.float32], scale: float) -> Value:
+def mixture(
+    source: Value,
+    router: StoredTensor,
+    experts: Sequence[Expert],
+    chosen: int,
+    activation: Activation,
+    bits: int,
+    *,
+    among_chosen: bool = True,
+) -> Value:
+    """The router's best few experts, by a softmax over all of them or only `among_chosen`."""
+    if not chosen <= len(experts) <= MAX_EXPERTS:
+        raise Uncovered(
+            f"the native runner does not know `num_experts_per_tok` = {chosen} of {len(experts)}"
+        )
+    norm = _norm_weight(source)
+    settings = {
+        "router": Table(router),
+        "format": NumberFormat[router.dtype],
+        "chosen": chosen,
+        "among_chosen": among_chosen,
+        "activation": activation,
+        "ups": [Matrix((expert.gate, expert.up), True, bits, norm) for expert in experts],
+        "downs": [Matrix((expert.down,), False, bits) for expert in experts],
+    }
+    return Value(Kind.MIXTURE, (source,), source.size, settings, source.only_wanted)
+
+
+def angles(frequencies: Floats, scale: float) -> Value:
     settings = {"frequencies": frequencies, "count": len(frequencies), "scale": scale}
     return Value(Kind.ANGLES, (), 2 * len(frequencies), settings, False)
 
@@ -105,16 +163,25 @@ def attend(
     projections: Value,
     attention: Attention,
     rotation: Value | None = None,
-    norms: Sequence[StoredTensor] = (),
+    norms: Sequence[Vector] = (),
     epsilon: float = 0,
     *,
+    scale: float | None = None,
+    biases: Floats | None = None,
     only_wanted: bool = False,
 ) -> Value:
-    """Over [queries, keys, values]. `norms` are of an RMS norm on each query and each key head."""
-    vectors = dict(zip(("query_norm", "key_norm"), map(_vector, norms), strict=False))
+    """Over [queries, keys, values]. `norms` are of an RMS norm on each query and each key head.
+
+    `biases` has a row for each head, whose middle is added to a query's score for its own key.
+    It must reach a page beyond the longest text.
+    """
+    if rotation and rotation.size > attention.head_size:
+        raise Uncovered(f"heads of size {attention.head_size} have no {rotation.size} to rotate")
+    vectors = dict(zip(("query_norm", "key_norm"), norms, strict=False))
     operands = (projections, rotation) if rotation else (projections,)
     size = attention.query_heads * attention.head_size
-    settings = {"cache": attention, "epsilon": epsilon, **vectors}
+    settings = {"cache": attention, "epsilon": epsilon, "biases": biases, **vectors}
+    settings["scale"] = scale or attention.head_size**-0.5
     return Value(Kind.ATTENTION, operands, size, settings, only_wanted)
 
 
@@ -123,5 +190,5 @@ def _each_float(kind: Kind, *operands: Value, **settings: Any) -> Value:
     return Value(kind, operands, size, settings, only_wanted)
 
 
-def _vector(*tensors: StoredTensor) -> Vector | None:
-    return Vector(tensors, gated=False) if tensors else None
+def _norm_weight(source: Value) -> Vector | None:
+    return source.settings["weight"] if source.kind is Kind.NORM else None

@@ -2,14 +2,17 @@
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from wasmllm.kernels import interface
-from wasmllm.kernels.interface import BLOCK, BLOCK_BYTES, RowKey
+from wasmllm.kernels.interface import BLOCK, BLOCK_BYTES, CHOICE_BYTES, GROUP_BYTES, RowKey
 from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.graph import Attention, Kind, Value
 from wasmllm.runners.native.weights import Matrix, Vector, Weight, padded
+
+_ACCUMULATING = (Kind.LINEAR, Kind.LOOKUP, Kind.NORM, Kind.MIXTURE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +37,25 @@ class Target:
 class Node:
     kind: type[ctypes.Structure]
     arguments: dict[str, Any]
+    """A list among them, of nodes or targets, is an array with an entry for each expert."""
     only_wanted: bool
 
     @property
     def buffers(self) -> list[Buffer]:
-        output = self.arguments.get("output")
-        written = vars(output).values() if isinstance(output, Target) else ()
-        return [part for part in (*self.arguments.values(), *written) if isinstance(part, Buffer)]
+        return list(dict.fromkeys(part for part in _parts(self) if isinstance(part, Buffer)))
+
+
+def _parts(whole: object) -> Iterator[object]:
+    match whole:
+        case Node():
+            yield from _parts(list(whole.arguments.values()))
+        case Target():
+            yield from (whole.floats, whole.blocks, whole.remainders)
+        case list():
+            for part in whole:
+                yield from _parts(part)
+        case _:
+            yield whole
 
 
 class Plan:
@@ -66,8 +81,13 @@ class Plan:
     @property
     def weights(self) -> list[Weight]:
         """In the order of their use."""
-        values = (value for node in self.nodes for value in node.arguments.values())
-        return list(dict.fromkeys(value for value in values if isinstance(value, Weight)))
+        return list(dict.fromkeys(part for part in _parts(self.nodes) if isinstance(part, Weight)))
+
+    def wanted(self, length: int) -> range:
+        """The rows of a whole text that have results: all, or the one that is classified."""
+        if not self.result.only_wanted:
+            return range(length)
+        return range(length - 1, length) if self.attentions[0].causal else range(1)
 
     def _lower(self, value: Value) -> None:
         settings, width, floats = dict(value.settings), padded(value.size), self._floats
@@ -79,14 +99,20 @@ class Plan:
             floats[value] = self._to_overwrite(value)
         match value.kind, value.operands:
             case Kind.LOOKUP, _:
-                self.table_rows[settings["key"]] = settings["table"].tensor.shape[0]
+                key, rows = settings["key"], settings["table"].tensor.shape[0]
+                if key is RowKey.ORDINAL:
+                    key, rows = RowKey.POSITION, rows - 1
+                self.table_rows[key] = rows
                 emit(interface.Gather, output=self._buffer(value), width=width)
             case Kind.WANTED, [source]:
-                settings = {"table": floats[source], "key": RowKey.BATCH_INDEX}
+                settings = {"table": floats[source], "key": RowKey.BATCH_INDEX, "scale": 1}
                 emit(interface.Gather, output=self._buffer(value), width=width)
+            case Kind.AVERAGE, [source]:
+                output = self._buffer(value)
+                emit(interface.Average, input=floats[source], output=output, width=width)
             case Kind.ANGLES, _:
                 emit(interface.Angles, output=self._buffer(value))
-            case Kind.NORM, [source]:
+            case Kind.NORM, [*_, source]:
                 spare = floats[source] if self._readers[source][-1] is value else None
                 target = self._target(value, spare)
                 emit(interface.Normalize, input=floats[source], output=target, size=value.size)
@@ -101,12 +127,59 @@ class Plan:
                 self.attentions.append(attention := settings["cache"])
                 shared = {"projections": self._to_overwrite(value), "width": padded(source.size)}
                 shared |= {"query_heads": attention.query_heads, "cache": attention}
-                settings["angles"] = floats[rotation[0]] if rotation else None
+                scale, biases = settings.pop("scale"), settings.pop("biases")
+                if rotation:
+                    settings |= {"angles": floats[rotation[0]], "rotated": rotation[0].size}
                 self.nodes.append(Node(interface.Remember, settings | shared, only_wanted=False))
                 settings = shared | {"causal": attention.causal, "window": attention.window}
-                emit(interface.Attend, output=self._buffer(value), output_width=width)
+                if biases is not None:
+                    settings |= {"biases": biases, "reach": biases.shape[1] // 2}
+                emit(interface.Attend, output=self._buffer(value), output_width=width, scale=scale)
+            case Kind.MIXTURE, [*_, source]:
+                self._lower_mixture(value, floats[source])
             case _:
                 raise Uncovered(f"the kernels have no `{value.kind.name.lower()}` of its own")
+
+    def _lower_mixture(self, value: Value, source: Buffer) -> None:
+        """Between the choosing and the summing, a row has a row for each of its experts."""
+        settings, width = value.settings, padded(value.size)
+        chosen, ups, downs = settings["chosen"], settings["ups"], settings["downs"]
+        choices = Buffer(chosen * CHOICE_BYTES, Kind.MIXTURE)
+        groups = Buffer((chosen + 1) * GROUP_BYTES, Kind.MIXTURE)
+        inputs, inner = (Buffer(chosen * each[0].blocks * BLOCK_BYTES) for each in (ups, downs))
+        answers = Target(width, Buffer(chosen * 4 * width, Kind.MIXTURE))
+
+        def node(kind: type[ctypes.Structure], **arguments: Any) -> Node:
+            return Node(kind, arguments, value.only_wanted)
+
+        def into(blocks: Buffer, reader: Matrix) -> Target:
+            return Target(reader.blocks * BLOCK, None, blocks, None, reader)
+
+        gate = {"activation": settings["activation"], "gated": True}
+        first = [
+            node(interface.Multiply, input=inputs, matrix=up, output=into(inner, down), **gate)
+            for up, down in zip(ups, downs, strict=True)
+        ]
+        second = [node(interface.Multiply, input=inner, matrix=m, output=answers) for m in downs]
+        shared = {"choices": choices, "chosen": chosen}
+        routing = {key: settings[key] for key in ("router", "format", "among_chosen")} | shared
+        summing = {"output": self._target(value), "accumulate": "accumulate" in settings} | shared
+        self.nodes += [
+            node(
+                interface.Route,
+                input=source,
+                groups=groups,
+                width=width,
+                experts=len(ups),
+                **routing,
+            ),
+            node(
+                interface.Dispatch, input=source, outputs=[into(inputs, m) for m in ups], **shared
+            ),
+            node(interface.Consult, groups=groups, experts=first),
+            node(interface.Consult, groups=groups, experts=second),
+            node(interface.Combine, input=answers.floats, width=width, **summing),
+        ]
 
     def _target(self, value: Value, spare: Buffer | None = None) -> Target:
         """The first matrix to read a value has it quantised in passing. Others need its floats."""
@@ -176,9 +249,7 @@ def _absorb(value: Value) -> Value:
             matrix = replace(matrix, parts=matrix.parts + up.settings["matrix"].parts, gated=True)
             bias = bias and Vector(bias.parts + up.settings["bias"].parts, gated=True)
             return replace(gate, settings=dict(gate.settings, matrix=matrix, bias=bias, gated=True))
-        case Kind.ADD, [onto, Value(Kind.LINEAR | Kind.LOOKUP) as term] if _before(
-            term, "accumulate"
-        ):
+        case Kind.ADD, [onto, term] if term.kind in _ACCUMULATING and _before(term, "accumulate"):
             settings = dict(term.settings, accumulate=True)
             return replace(term, operands=(onto, *term.operands), settings=settings)
     return value

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from wasmllm.kernels.interface import RowKey
+from wasmllm.kernels.interface import PAGE, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners import sampling
+from wasmllm.runners.native.checkpoint import MAX_SIZE
 from wasmllm.runners.native.executable import Batch, Executable, cache_shape
 from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.plan import Plan
@@ -65,32 +66,47 @@ class NativeGenerator(Runner):
 class NativeEncoder:
     """Texts lie end to end, with no padding."""
 
-    def __init__(self, plan: Plan, weights: PackedWeights, kernels: Kernels) -> None:
-        self._classifies = plan.result.only_wanted
-        self._longest = plan.table_rows[RowKey.POSITION]
-        self._rows = max(PASS_ROWS, self._longest)
-        self._executable = Executable(
-            plan, weights, kernels, rows=self._rows, pages=self._rows, cache_bits=16
-        )
+    def __init__(
+        self, plan: Plan, weights: PackedWeights, kernels: Kernels, padding_token: int | None
+    ) -> None:
+        """A decoder that classifies reads the last token that is not `padding_token`."""
+        self._plan = plan
+        self._longest = plan.table_rows.get(RowKey.POSITION, MAX_SIZE)
+        self._has_types = plan.table_rows.get(RowKey.TOKEN_TYPE, 0) > 1
+        self._trailing = padding_token if plan.attentions[0].causal else None
+        self._build = partial(Executable, plan, weights, kernels, cache_bits=16)
+        self._make_room(PASS_ROWS)
 
     def forward(self, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
-        lengths = [1 if self._classifies else len(text.tokens) for text in inputs]
+        for text in inputs:
+            length = len(text.tokens)
+            if not 0 < length <= self._longest or len(text.token_types) != length:
+                raise ValueError(f"a text needs 1 to {self._longest} tokens, each with a type")
+            if length > self._rows:
+                self._make_room(1 << (length - 1).bit_length())
+        lengths = [len(self._plan.wanted(len(text.tokens))) for text in inputs]
         rows = self._executable.run(self._passes(inputs), sum(lengths))
-        if self._classifies:
+        if self._plan.result.only_wanted:
             return list(rows)
         ends = np.cumsum(lengths, dtype=int).tolist()
         return [rows[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+
+    def _make_room(self, rows: int) -> None:
+        """A pass has PASS_ROWS texts at most, each with pages of its own, or one longer text."""
+        self._executable = self._build(rows=rows, pages=max(PASS_ROWS, rows // PAGE))
+        self._rows = rows
 
     def _passes(self, inputs: Sequence[EncoderInput]) -> Iterator[Batch]:
         batch = Batch()
         for text in inputs:
             length = len(text.tokens)
-            if not 0 < length <= self._longest or len(text.token_types) != length:
-                raise ValueError(f"a text needs 1 to {self._longest} tokens, each with a type")
-            if len(batch.tokens) + length > self._rows:
+            while length > 1 and text.tokens[length - 1] == self._trailing:
+                length -= 1
+            if batch.tokens and len(batch.tokens) + length > PASS_ROWS:
                 yield batch
                 batch = Batch()
-            pages = range(len(batch.pages), self._rows)
-            batch.add(text.tokens, 0, pages, range(1 if self._classifies else length))
-            batch.token_types.extend(text.token_types)
+            pages = range(len(batch.pages), len(batch.pages) + length)
+            batch.add(text.tokens[:length], 0, pages, self._plan.wanted(length))
+            if self._has_types:
+                batch.token_types.extend(text.token_types)
         yield batch

@@ -74,14 +74,22 @@ class Stack:
 
 @dataclass(frozen=True, slots=True)
 class Vector(Stack):
-    """Norms and biases, as floats."""
+    """Norms and biases, as floats: (what is stored + addend) * factor."""
+
+    addend: float = 0
+    factor: float = 1
 
     @property
     def section_bytes(self) -> tuple[int, ...]:
         return (4 * self.rows,)
 
     def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
-        yield (self._read(0, self.rows, 1),)
+        yield (self.read(),)
+
+    def read(self) -> NDArray[np.float32]:
+        values = self._read(0, self.rows, 1)[:, 0]
+        values[: self.parts[0].shape[0]] += self.addend
+        return values * np.float32(self.factor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +97,7 @@ class Matrix(Stack):
     """Quantised, as the planes, steps and scales of kernels.h, and then its input's balance."""
 
     bits: int
-    norm: StoredTensor | None = None
+    norm: Vector | None = None
     """The weight of the norm that its input comes from, if it comes from one."""
 
     @property
@@ -127,7 +135,7 @@ class Matrix(Stack):
             if measured is not None:
                 inputs[:] = measured + np.median(measured) / 2  # Quiet there, maybe not elsewhere.
             elif self.norm:
-                inputs[:] = _read_stacked((self.norm,), 0, width, 1)[:, 0] ** 2
+                inputs[:] = self.norm.read() ** 2
             # Of several parts, the last (values, or what a gate lets through) matters most.
             weights = _column_squares(self.parts[-1], width)
             return ((_relative(weights) / _relative(inputs)) ** 0.25).astype(np.float32)
