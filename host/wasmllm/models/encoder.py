@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
+from wasmllm.models.conversation import Conversation, is_conversational
 from wasmllm.models.pooling import read_pooling, read_scoring
 from wasmllm.runners.protocol import EncoderInput, EncoderRunner
 from wasmllm.store.directory import ModelDirectory, whole_number
@@ -73,16 +74,23 @@ class EncoderModel:
             raise ModelError(f"{directory.path} allows texts of no length; raise `max_seq_length`")
         self._vocabulary_size = directory.vocabulary_size
         self._prompt = _default_prompt(directory)
+        self._conversation = None
+        if is_conversational(settings):
+            self._conversation = Conversation(directory, tokenizer, settings, self._prompt)
         if self.reranks:
             self._finish = read_scoring(directory)
         else:
             pooling = read_pooling(directory)
-            prompt = tokenizer.encode(self._prompt) if self._prompt else []
+            prompt = (
+                tokenizer.encode(self._prompt) if self._prompt and not self._conversation else []
+            )
             skipped = len(prompt) - (bool(prompt) and prompt[-1] in tokenizer.special_ids)
             self._finish = lambda states: pooling(states, skipped)
 
     def prepare(self, texts: Sequence[str]) -> list[tuple[EncoderInput, bool]]:
         """Each text's input, and whether it was cut. Safe to call from many threads."""
+        if self._conversation:
+            return [self._converse(self._conversation, text) for text in texts]
         return [
             (self._checked(self._frame.around(self._cut(ids, self._room))), len(ids) > self._room)
             for ids in self._encode([self._prompt + text for text in texts])
@@ -92,6 +100,8 @@ class EncoderModel:
         self, query: str, documents: Sequence[str]
     ) -> list[tuple[EncoderInput, bool]]:
         """Where a pair is too long, the longer of its two texts is cut first."""
+        if self._conversation:
+            return [self._converse(self._conversation, query, text) for text in documents]
         first, *others = self._encode([self._prompt + query, *documents])
         prepared = []
         for second in others:
@@ -105,6 +115,12 @@ class EncoderModel:
     def forward(self, inputs: Sequence[EncoderInput]) -> NDArray[np.float32]:
         """A new array of [inputs, dimensions] finished vectors, or of [inputs, 1] scores."""
         return np.array(list(map(self._finish, self.runner.forward(inputs))), dtype=np.float32)
+
+    def _converse(self, conversation: Conversation, *texts: str) -> tuple[EncoderInput, bool]:
+        limit = CHARACTERS_PER_TOKEN * self.context_length
+        kept = [self._cut(text, limit) for text in texts]
+        ids, cut = conversation.tokens(kept, self.context_length)
+        return self._checked(EncoderInput(ids, [0] * len(ids))), cut or kept != list(texts)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         limit = CHARACTERS_PER_TOKEN * self.context_length

@@ -86,9 +86,15 @@ def read_pooling(directory: ModelDirectory) -> Pooling:
 
 
 def read_scoring(directory: ModelDirectory) -> Stage:
-    """From a cross-encoder's logits to one score."""
+    """From what a cross-encoder's network gives for one pair, to its score."""
     config = directory.config
-    labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+    score: Stage = _ACTIVATIONS["Identity"]
+    if directory.head == "none":
+        score, labels = _read_pooled_score(directory)
+    elif directory.head == "next token":
+        score, labels = _read_logit_score(directory), 1
+    else:
+        labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
     if labels != 1:
         raise ModelError(
             f"{directory.path} classifies into {labels} labels, and a reranker gives one score; "
@@ -100,7 +106,43 @@ def read_scoring(directory: ModelDirectory) -> Stage:
         or (nested.get("activation_fn") if isinstance(nested, dict) else None)
         or config.get("sbert_ce_default_activation_function")
     )
-    return _activation(name or "Sigmoid", directory.path)
+    activation = _activation(name or "Sigmoid", directory.path)
+    return lambda result: activation(score(result))
+
+
+def _read_pooled_score(directory: ModelDirectory) -> tuple[Stage, int]:
+    """With the number of labels of the Dense module that must end it."""
+    pooling, (name, path) = read_pooling(directory), read_modules(directory.root)[-1]
+    if name != "Dense":
+        raise ModelError(
+            f"{directory.root / 'modules.json'} ends in {name}, which gives no score; use a "
+            "cross-encoder whose Pooling leads to a Dense module"
+        )
+    file = path / "config.json"
+    labels = whole_number(_required(file).get("out_features"), file, "out_features")
+    return functools.partial(pooling, prompt_tokens=0), labels
+
+
+def _read_logit_score(directory: ModelDirectory) -> Stage:
+    """The logit of a token such as "yes", less that of one such as "no" if it names one."""
+    modules = read_modules(directory.root)
+    if (names := [name for name, _ in modules]) != ["Transformer", "LogitScore"]:
+        raise ModelError(
+            f"{directory.root / 'modules.json'} lists {', '.join(names)}; use a model with "
+            "Transformer, then LogitScore"
+        )
+    file = modules[1][1] / "config.json"
+    config = _required(file)
+
+    def token(key: str) -> list[int]:
+        id = config.get(key)
+        if type(id) is not int or not 0 <= id < directory.vocabulary_size:
+            raise ModelError(f"{file}: `{key}` must be the id of one of its tokens, not {id!r}")
+        return [id]
+
+    true = token("true_token_id")
+    false = [] if config.get("false_token_id") is None else token("false_token_id")
+    return lambda logits: np.asarray(logits[true] - logits[false].sum())
 
 
 def _pool(mode: str, states: Array, first_position: int) -> Array:

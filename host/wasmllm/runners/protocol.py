@@ -133,7 +133,8 @@ class EncoderRunner(Protocol):
     """An encoder's forward pass. No input's result depends on the others in its batch."""
 
     def forward(self, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
-        """For each input, [tokens, hidden] last hidden states, or a classifier's [labels] logits.
+        """For each input, [tokens, hidden] last hidden states, or else its head's logits.
 
+        Those are a classifier's [labels], or a language model's [vocabulary] after the last token.
         The results are valid until the next call.
         """

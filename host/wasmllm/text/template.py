@@ -55,14 +55,15 @@ class ChatTemplate:
         self,
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
         *,
         add_generation_prompt: bool = True,
     ) -> str:
         try:
             return (self._for_tools if tools else self._plain).render(
+                {"documents": None} | (variables or {}),
                 messages=messages,
                 tools=tools or None,
-                documents=None,
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template is a program, and may fail in any way.

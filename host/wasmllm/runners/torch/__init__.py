@@ -37,4 +37,4 @@ def load_generator(
 
 def load_encoder(directory: ModelDirectory, choice: TorchChoice, threads: int) -> EncoderRunner:
     torch.set_num_threads(threads)
-    return TorchEncoder(load_module(directory, choice), scores=directory.kind == "reranker")
+    return TorchEncoder(load_module(directory, choice), directory.head)

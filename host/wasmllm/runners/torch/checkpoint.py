@@ -84,9 +84,9 @@ def _sanitised(value: Any) -> Any:
 
 
 def _architecture(directory: ModelDirectory, config: Any) -> Any:
-    if directory.kind == "reranker":
+    if directory.head == "labels":
         mappings = [transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING]
-    elif directory.kind == "embedder":
+    elif directory.head == "none":
         mappings = [transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, transformers.MODEL_MAPPING]
     elif config.is_encoder_decoder:
         mappings = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING]
@@ -107,7 +107,7 @@ def _architecture(directory: ModelDirectory, config: Any) -> Any:
 def _check_complete(directory: ModelDirectory, module: Any, report: dict[str, Any]) -> None:
     """transformers fills whatever is missing or misshapen with random numbers."""
     missing = sorted(report["missing_keys"])
-    if directory.kind == "embedder":
+    if directory.head == "none":
         missing = [name for name in missing if not name.startswith("pooler.")]
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""

@@ -1,5 +1,6 @@
 """Encoders and cross-encoders through transformers."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,16 +9,19 @@ import torch
 from numpy.typing import NDArray
 
 from wasmllm.runners.protocol import EncoderInput
+from wasmllm.store.directory import Head
 
 FREE_PADDING_TOKENS = 64
 """So much padding costs less than another pass over the weights."""
 
 
 class TorchEncoder:
-    def __init__(self, module: Any, *, scores: bool) -> None:
+    def __init__(self, module: Any, head: Head) -> None:
         module.config.use_cache = False
         self._module = module
-        self._scores = scores
+        self._head = head
+        trims = "logits_to_keep" in inspect.signature(module.forward).parameters
+        self._settings = {"logits_to_keep": 1} if head == "next token" and trims else {}
         self._padding: int | None = getattr(module.config, "pad_token_id", None)
         self._has_types = (getattr(module.config, "type_vocab_size", None) or 0) > 1
 
@@ -32,16 +36,18 @@ class TorchEncoder:
             }
             if self._has_types:
                 arguments["token_type_ids"] = self._padded([x.token_types for x in batch], 0)
-            output = self._module(**arguments)
-            values = output.logits if self._scores else output.last_hidden_state
+            output = self._module(**arguments, **self._settings)
+            values = output.last_hidden_state if self._head == "none" else output.logits
+            if self._head == "next token":
+                values = values[:, -1]
             for index, row in zip(group, values.float().cpu().numpy(), strict=True):
-                results[index] = row if self._scores else row[: len(inputs[index].tokens)]
+                results[index] = row[: len(inputs[index].tokens)] if self._head == "none" else row
         return [results[index] for index in range(len(inputs))]
 
     def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
         """Indexes of inputs of about one length, longest first."""
         # A decoder that scores finds a text's last token by looking for the padding token.
-        alone = self._scores and self._padding is None
+        alone = self._head == "next token" or (self._head == "labels" and self._padding is None)
         group: list[int] = []
         padding = 0
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
