@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt setup.py
 # Installing compiles the kernels and generates the SDK's bindings.
 BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
 
-.PHONY: demo test lint soak bench install
+.PHONY: demo test test-large lint soak bench install
 
 ## Pull two small models, build an example guest and stream its answer.
 demo: install models/llama2-chat models/all-minilm-l6-v2
@@ -24,6 +24,10 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+## The quality gates on real models that are too large for `make test`. Needs 20 GB of memory.
+test-large: $(VENV)/.test
+	WASMLLM_LARGE_MODELS=1 $(BIN)/pytest --capture=no tests/large $(ARGS)
 
 ## 5,000 mixed requests from 64 clients, while workers are killed.
 soak: $(VENV)/.test

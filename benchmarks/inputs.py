@@ -17,6 +17,9 @@ REPOSITORIES = {
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
+    "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "MPNet": "sentence-transformers/all-mpnet-base-v2",
+    "ModernBERT": "answerdotai/ModernBERT-base",
 }
 END_TOKENS = (0, 1, 2)
 """SmolLM2's control tokens."""
