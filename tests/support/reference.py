@@ -26,7 +26,7 @@ def random_tokens(count, seed=0):
     return [generator.randrange(4, 400) for _ in range(count)]
 
 
-def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None):
+def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None, adapters=None):
     """Every position's logits, from uneven steps side by side, on pages in a shuffled order."""
     needed = [-(-len(tokens) // PAGE_SIZE) for tokens in sequences]
     runner.reserve(sum(needed))
@@ -39,7 +39,8 @@ def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None
             start = len(logits[index])
             if chunk := tokens[start : start + chunks[(turn + index) % len(chunks)]]:
                 attachment = attachments and attachments[index]
-                steps.append(Step(index, chunk, start, pages[index], len(chunk), attachment))
+                extras = attachment, adapters and adapters[index]
+                steps.append(Step(index, chunk, start, pages[index], len(chunk), *extras))
         if not steps:
             return [np.array(rows) for rows in logits]
         rows = iter(runner.forward(steps).copy())

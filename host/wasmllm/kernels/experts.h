@@ -26,11 +26,14 @@ static void route_rows(const void *argument, int begin, int end) {
     for (int row = begin; row < end; row++) {
         const float *input = route->input + (size_t)row * route->width;
         struct choice *choices = route->choices + (size_t)row * route->chosen;
+        const struct low_rank *term = term_of(task, row);
+        const struct route change = {.router = term ? term->down : NULL, .width = route->width};
         float scores[MAX_EXPERTS];
         for (int expert = 0; expert < route->experts; expert++) {
             float score = route->format == BFLOAT16  ? affinity(route, input, expert, BFLOAT16)
                           : route->format == FLOAT16 ? affinity(route, input, expert, FLOAT16)
                                                      : affinity(route, input, expert, FLOAT32);
+            if (term) score += affinity(&change, input, expert, FLOAT32);
             /* Insertion keeps the choices distinct, even among scores that are not numbers. */
             int rank = MIN(expert, route->chosen);
             for (; rank > 0 && score > scores[choices[rank - 1].expert]; rank--)
@@ -76,6 +79,10 @@ static void consult_units(const void *argument, int begin, int end) {
         int column = unit % columns;
         count = MIN(columns - column, end - unit);
         struct task part = {.arguments = &multiply, .row_count = group.count};
+        if ((part.rank = task->rank)) {
+            part.rows = task->rows + group.first;
+            part.reduced = task->reduced + (size_t)group.first * task->rank;
+        }
         multiply_units(&part, column, column + count);
     }
 }

@@ -5,7 +5,7 @@ from ctypes import c_float, c_int32, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 4
+VERSION = 5
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
@@ -73,6 +73,10 @@ class Multiply(ctypes.Structure):
     )
 
 
+class LowRank(ctypes.Structure):
+    _fields_ = (*_each(c_void_p, "down up bands"), ("rank", c_int32), ("scale", c_float))
+
+
 class Angles(ctypes.Structure):
     _fields_ = (*_each(c_void_p, "frequencies output"), ("count", c_int32), ("scale", c_float))
 
@@ -110,7 +114,7 @@ class Dispatch(ctypes.Structure):
 
 
 class Consult(ctypes.Structure):
-    _fields_ = _each(c_void_p, "groups experts")
+    _fields_ = (*_each(c_void_p, "groups experts choices"), ("chosen", c_int32))
 
 
 class Combine(ctypes.Structure):
@@ -132,4 +136,8 @@ class Operation(ctypes.Structure):
 
 
 class Batch(ctypes.Structure):
-    _fields_ = (*_each(c_void_p, "spans tokens token_types pages"), ("span_count", c_int32))
+    _fields_ = (
+        *_each(c_void_p, "spans tokens token_types pages"),
+        ("span_count", c_int32),
+        ("adapters", c_void_p),
+    )

@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 4,
+    INTERFACE_VERSION = 5,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
@@ -91,6 +91,24 @@ struct multiply {
     int32_t activation, gated, accumulate;
 };
 
+/* The strip of a `low_rank`'s `up` for one panel, which reads `count` ranks from `first` on. */
+struct band {
+    int32_t offset, first, count;
+};
+
+/* What an adapter adds to a multiplication or a lookup: scale * up * down * input. A strip is
+ * PANEL scales as 16-bit floats, and then [input][PANEL] signed bytes.
+ *
+ * A router has only `down`: the whole product, as floats. For a consultation, `down` is an array
+ * of these with one for each expert, and `rank` is their highest. */
+struct low_rank {
+    const void *down; /* Strips, [rank / PANEL][block]. For a lookup, floats: [key][rank] */
+    const uint8_t *up;
+    const struct band *bands; /* [panel] */
+    int32_t rank;             /* Whole panels; 0 leaves the operation as it is. */
+    float scale;
+};
+
 /* Each row's cosines, then its sines. */
 struct angles {
     const float *frequencies;
@@ -152,6 +170,8 @@ struct dispatch {
 struct consult {
     const struct group *groups;
     const struct multiply *experts;
+    const struct choice *choices;
+    int32_t chosen;
 };
 
 /* Sums the places of a row's choices by their shares. */
@@ -192,6 +212,7 @@ struct batch {
     const struct span *spans;
     const int32_t *tokens, *token_types, *pages;
     int32_t span_count;
+    const struct low_rank *const *adapters; /* [span][operation]; NULL for none, at both levels */
 };
 
 struct pool;

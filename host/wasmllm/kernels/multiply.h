@@ -1,6 +1,7 @@
 /* Rows of activations times a matrix, with bias, activation, gate and residual fused in. */
 #pragma once
 
+#include "low_rank.h"
 #include "quantize.h"
 
 /* In each plane. Any further gets in the way of the processor's own prefetcher. */
@@ -137,6 +138,7 @@ static void multiply_units(const void *argument, int begin, int end) {
             if (multiply->remainders)
                 add_remainders(task, column * panels + i, first_row, rows, sums[i]);
             scale_panel(multiply, column * panels + i, sums[i], rows);
+            if (task->rank) add_low_rank(task, column * panels + i, first_row, rows, sums[i]);
             if (multiply->activation && i < BLOCK / PANEL)
                 activate(sums[i], rows * PANEL, multiply->activation);
         }

@@ -11,6 +11,8 @@
     {                                                \
         .name = label,                               \
         .pack = pack_rows,                           \
+        .reduce = reduce_units,                      \
+        .adapt_gathered = adapt_gathered_rows,       \
         .operations = {[GATHER] = gather_rows,       \
                        [NORMALIZE] = normalize_rows, \
                        [MULTIPLY] = multiply_units,  \

@@ -85,6 +85,53 @@ static void run_operation(work_function *work, struct pool *pool, int kind, stru
     }
 }
 
+/* A multiplication's rows, or a consultation's places, through their adapters' `down`. */
+static bool reduce(const struct instruction_set *set, struct pool *pool, struct task *task,
+                   const struct multiply *multiply) {
+    int rows = task->row_count, grain = rows < ROW_GROUP / 2 ? 1 : LOW_RANK_TILE;
+    if (!(task->reduced = malloc(sizeof(float) * rows * task->rank))) return false;
+    struct task reduction = *task;
+    reduction.arguments = multiply;
+    pool_run(pool, set->reduce, &reduction, rows * (task->rank / PANEL), grain);
+    return true;
+}
+
+/* A row for each place, whose adapter is its expert's term alone. NULL if there was no memory. */
+static struct row *places_of(const struct task *task) {
+    const struct consult *consult = task->arguments;
+    struct row *places = calloc((size_t)task->row_count * consult->chosen, sizeof *places);
+    for (int i = 0; places && i < task->row_count * consult->chosen; i++) {
+        const struct low_rank *term = term_of(task, i / consult->chosen);
+        const struct choice choice = consult->choices[i];
+        if (term) places[choice.place].adapter = (const struct low_rank *)term->down + choice.expert;
+    }
+    return places;
+}
+
+/* With whatever the rows' adapters add to it. False if there was no memory. */
+static bool run_adapted(const struct instruction_set *set, struct pool *pool, int kind,
+                        struct task task) {
+    for (int row = 0; row < task.row_count; row++) {
+        const struct low_rank *term = term_of(&task, row);
+        if (term) task.rank = MAX(task.rank, term->rank);
+    }
+    struct row *places = NULL;
+    bool has_memory = true;
+    if (task.rank && kind == CONSULT) {
+        const struct consult *consult = task.arguments;
+        places = places_of(&task);
+        task = (struct task){consult, places, task.row_count * consult->chosen, 0, task.rank, NULL};
+        has_memory = places && reduce(set, pool, &task, consult->experts);
+    } else if (task.rank && kind == MULTIPLY) {
+        has_memory = reduce(set, pool, &task, task.arguments);
+    }
+    if (has_memory) run_operation(set->operations[kind], pool, kind, &task);
+    if (task.rank && kind == GATHER) pool_run(pool, set->adapt_gathered, &task, task.row_count, 4);
+    free(task.reduced);
+    free(places);
+    return has_memory;
+}
+
 bool run_program(const struct instruction_set *set, struct pool *pool,
                  const struct operation *operations, int count, const struct batch *batch) {
     int total = 0;
@@ -99,6 +146,7 @@ bool run_program(const struct instruction_set *set, struct pool *pool,
         for (int i = 0; i < span->count; i++, index++) {
             all[index] = (struct row){
                 .pages = batch->pages + span->first_page,
+                .adapter = batch->adapters ? batch->adapters[span - batch->spans] : NULL,
                 .keys[TOKEN] = batch->tokens[index],
                 .keys[TOKEN_TYPE] = batch->token_types ? batch->token_types[index] : 0,
                 .keys[POSITION] = span->start + i,
@@ -110,13 +158,18 @@ bool run_program(const struct instruction_set *set, struct pool *pool,
         }
     }
 
-    for (const struct operation *next = operations; next < operations + count; next++) {
-        struct task task = next->only_wanted ? (struct task){next->arguments, wanted, wanted_count}
-                                             : (struct task){next->arguments, all, total};
-        if (task.row_count) run_operation(set->operations[next->kind], pool, next->kind, &task);
+    bool has_memory = true;
+    for (int i = 0; i < count && has_memory; i++) {
+        struct task task = {
+            .arguments = operations[i].arguments,
+            .rows = operations[i].only_wanted ? wanted : all,
+            .row_count = operations[i].only_wanted ? wanted_count : total,
+            .operation = i,
+        };
+        if (task.row_count) has_memory = run_adapted(set, pool, operations[i].kind, task);
     }
     free(all);
-    return true;
+    return has_memory;
 }
 
 bool pack_matrix(const struct instruction_set *set, struct pool *pool, const float *weights,

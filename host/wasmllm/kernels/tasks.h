@@ -14,10 +14,12 @@ enum {
     ROW_GROUP = 64,     /* Rows that pass over a matrix together: their blocks stay in cache. */
     SHORT_SEQUENCE = 8, /* Too few tokens for their errors to average out in an embedding. */
     QUERY_TILE = 6,     /* Queries that share each load of a key or value. */
+    LOW_RANK_TILE = 4,  /* Rows of one adapter that share each load of its weights. */
 };
 
 struct row {
     const int32_t *pages;
+    const struct low_rank *adapter;
     int32_t keys[BATCH_INDEX + 1]; /* By enum row_key. */
     int32_t length;                /* Of its sequence, with this batch. */
 };
@@ -26,7 +28,15 @@ struct task {
     const void *arguments;
     const struct row *rows;
     int row_count;
+    int operation, rank; /* Its index in the program, and the highest rank that a row adds to it. */
+    float *reduced;      /* [row][rank], between an adapter's `down` and its `up` */
 };
+
+/* What a row's adapter adds to this operation, if anything. */
+static inline const struct low_rank *term_of(const struct task *task, int row) {
+    const struct low_rank *adapter = task->rows[row].adapter;
+    return adapter && adapter[task->operation].rank ? adapter + task->operation : NULL;
+}
 
 struct packing {
     const float *weights;
@@ -39,7 +49,7 @@ typedef void work_function(const void *task, int begin, int end);
 
 struct instruction_set {
     const char *name;
-    work_function *operations[OPERATION_KINDS], *pack;
+    work_function *operations[OPERATION_KINDS], *pack, *reduce, *adapt_gathered;
 };
 
 /* Returns when all units are done. Threads claim them in multiples of `grain`. */

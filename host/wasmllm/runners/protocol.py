@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wasmllm.inference import Options
+from wasmllm.store.adapter import Adapter
 
 PAGE_SIZE = 16
 """Tokens in a page of KV. Position `p` is slot `p % PAGE_SIZE` of `pages[p // PAGE_SIZE]`."""
@@ -55,7 +56,7 @@ class Step:
     """For how many of the last tokens logits are wanted."""
     attachment: Attachment | None = None
     adapter: str | None = None
-    """The name of the weights to add to the model's own. It may differ within a batch."""
+    """The version of a loaded adapter, to add to the model's weights. It may differ in a batch."""
 
 
 class Sampling(NamedTuple):
@@ -90,9 +91,22 @@ class Picked(NamedTuple):
     logprobs: Sequence[float] = ()
 
 
+class Adapters(Protocol):
+    """A runner's adapters, by version. Any thread may call it, also during a forward pass."""
+
+    def size(self, adapter: Adapter) -> int:
+        """The bytes that it would take. Raises `ModelError` if this runner cannot apply it."""
+
+    def load(self, adapter: Adapter) -> None: ...
+
+    def drop(self, version: str) -> None:
+        """Give its memory back, if it was loaded. No forward pass may be using it."""
+
+
 class Runner(Protocol):
     """A generator's forward pass, its KV storage and its choice of tokens. For one thread."""
 
+    adapters: Adapters
     page_bytes: int
     vocabulary_size: int
     """The width of the logits, which may be more or less than the tokenizer has tokens."""
@@ -127,10 +141,15 @@ class Runner(Protocol):
 class EncoderInput:
     tokens: Sequence[int]
     token_types: Sequence[int]
+    adapter: str | None = None
+    """As in a `Step`."""
 
 
 class EncoderRunner(Protocol):
     """An encoder's forward pass. No input's result depends on the others in its batch."""
+
+    @property
+    def adapters(self) -> Adapters: ...
 
     def forward(self, inputs: Sequence[EncoderInput]) -> list[NDArray[np.float32]]:
         """For each input, [tokens, hidden] last hidden states, or else its head's logits.

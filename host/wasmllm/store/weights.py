@@ -22,6 +22,8 @@ from wasmllm.store.files import (
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
@@ -143,6 +145,11 @@ def _is_shard(name: object) -> bool:
 
 
 def _why_no_weights(directory: Path) -> str:
+    if is_present(directory / ADAPTER_CONFIG):
+        return (
+            f"{directory} is a LoRA adapter, not a whole model; in the runtime config, give it as "
+            "a model's `adapter`, with the name of the model that it was trained on as `base`"
+        )
     for file in sorted(directory.iterdir()):
         if file.suffix == ".safetensors":
             return (

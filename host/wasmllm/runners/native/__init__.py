@@ -1,6 +1,7 @@
 """The native runner: the common architectures on quantised C kernels, without torch."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -9,9 +10,11 @@ from wasmllm.kernels.library import Kernels, load_library
 from wasmllm.runners.native import architectures
 from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path
+from wasmllm.runners.native.placement import Placement
 from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.native.runners import NativeEncoder, NativeGenerator
 from wasmllm.runners.native.weights import Measured
+from wasmllm.store.adapter import Adapter
 from wasmllm.store.directory import ModelDirectory
 
 Quantize = Literal["int8", "int4"]
@@ -36,18 +39,23 @@ def uncovered(directory: ModelDirectory) -> str | None:
     return None
 
 
+def adapter_check(directory: ModelDirectory) -> Callable[[Adapter], object]:
+    """It raises `ModelError` for an adapter that the native runner cannot apply to this model."""
+    return Placement(directory, _describe(directory, "int8"))
+
+
 def load_generator(
     directory: ModelDirectory,
     quantize: Quantize,
     kv_cache_dtype: Literal["float16", "int8"],
     threads: int,
 ) -> NativeGenerator:
-    return NativeGenerator(*_open(directory, quantize, threads), _BITS[kv_cache_dtype])
+    return NativeGenerator(directory, *_open(directory, quantize, threads), _BITS[kv_cache_dtype])
 
 
 def load_encoder(directory: ModelDirectory, quantize: Quantize, threads: int) -> NativeEncoder:
     padding = directory.config.get("pad_token_id") if directory.head == "labels" else None
-    return NativeEncoder(*_open(directory, quantize, threads), padding)
+    return NativeEncoder(directory, *_open(directory, quantize, threads), padding)
 
 
 def packed_file(directory: ModelDirectory, quantize: Quantize) -> Path:

@@ -46,22 +46,32 @@ class Batch:
     def __init__(self) -> None:
         self.spans, self.tokens = array("I"), array("I")
         self.token_types, self.pages = array("I"), array("I")
+        self.adapters = array("Q")
         self.span_count = self.wanted = 0
 
-    def add(self, tokens: Sequence[int], start: int, pages: Sequence[int], wanted: range) -> None:
+    def add(
+        self,
+        tokens: Sequence[int],
+        start: int,
+        pages: Sequence[int],
+        wanted: range,
+        adapter: int = 0,
+    ) -> None:
+        """`adapter` is the address of an adapter's terms."""
         needed = -(-(start + len(tokens)) // PAGE)
         if len(pages) < needed or wanted.stop > len(tokens):
             raise ValueError("a sequence has too few pages, or too few tokens for its results")
         self.spans.extend((start, len(tokens), wanted.start, len(wanted), len(self.pages)))
         self.tokens.extend(tokens)
         self.pages.extend(pages[:needed])
+        self.adapters.append(adapter)
         self.span_count += 1
         self.wanted += len(wanted)
 
     def structure(self) -> interface.Batch:
         arrays = self.spans, self.tokens, self.token_types, self.pages
         addresses = (values.buffer_info()[0] if values else None for values in arrays)
-        return interface.Batch(*addresses, self.span_count)
+        return interface.Batch(*addresses, self.span_count, self.adapters.buffer_info()[0])
 
 
 class Executable:

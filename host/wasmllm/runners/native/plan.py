@@ -176,8 +176,8 @@ class Plan:
             node(
                 interface.Dispatch, input=source, outputs=[into(inputs, m) for m in ups], **shared
             ),
-            node(interface.Consult, groups=groups, experts=first),
-            node(interface.Consult, groups=groups, experts=second),
+            node(interface.Consult, groups=groups, experts=first, **shared),
+            node(interface.Consult, groups=groups, experts=second, **shared),
             node(interface.Combine, input=answers.floats, width=width, **summing),
         ]
 

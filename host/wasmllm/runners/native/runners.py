@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from wasmllm.kernels.interface import PAGE, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners import sampling
+from wasmllm.runners.native.adapters import NativeAdapters
 from wasmllm.runners.native.checkpoint import MAX_SIZE
 from wasmllm.runners.native.executable import Batch, Executable, cache_shape
 from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.protocol import EncoderInput, Runner, Step
+from wasmllm.store.directory import ModelDirectory
 
 PASS_ROWS = 512
 """Tokens in one call of the kernels. More would be no faster, and would take more memory."""
@@ -27,8 +29,14 @@ class NativeGenerator(Runner):
     pick = staticmethod(sampling.pick)
 
     def __init__(
-        self, plan: Plan, weights: PackedWeights, kernels: Kernels, cache_bits: int
+        self,
+        directory: ModelDirectory,
+        plan: Plan,
+        weights: PackedWeights,
+        kernels: Kernels,
+        cache_bits: int,
     ) -> None:
+        self.adapters = self._adapters = NativeAdapters(directory, plan, weights)
         self.page_bytes = math.prod(cache_shape(plan, cache_bits, pages=1))
         self.vocabulary_size = plan.result.size
         self._build = partial(Executable, plan, weights, kernels, cache_bits=cache_bits)
@@ -47,18 +55,18 @@ class NativeGenerator(Runner):
         parts = self._executable.cache.view(f"V{page_bytes}").reshape(-1, pages)
         parts[:, target] = parts[:, source]
 
-    @staticmethod
-    def _passes(steps: Sequence[Step]) -> Iterator[Batch]:
+    def _passes(self, steps: Sequence[Step]) -> Iterator[Batch]:
         batch = Batch()
         for step in steps:
             done, unwanted = 0, len(step.tokens) - step.logits
+            adapter = self._adapters.address(step.adapter)
             while done < len(step.tokens):
                 if len(batch.tokens) == PASS_ROWS:
                     yield batch
                     batch = Batch()
                 tokens = step.tokens[done : done + PASS_ROWS - len(batch.tokens)]
                 wanted = range(max(unwanted - done, 0), len(tokens))
-                batch.add(tokens, step.start + done, step.pages, wanted)
+                batch.add(tokens, step.start + done, step.pages, wanted, adapter)
                 done += len(tokens)
         yield batch
 
@@ -67,9 +75,15 @@ class NativeEncoder:
     """Texts lie end to end, with no padding."""
 
     def __init__(
-        self, plan: Plan, weights: PackedWeights, kernels: Kernels, padding_token: int | None
+        self,
+        directory: ModelDirectory,
+        plan: Plan,
+        weights: PackedWeights,
+        kernels: Kernels,
+        padding_token: int | None,
     ) -> None:
         """A decoder that classifies reads the last token that is not `padding_token`."""
+        self.adapters = NativeAdapters(directory, plan, weights)
         self._plan = plan
         self._longest = plan.table_rows.get(RowKey.POSITION, MAX_SIZE)
         self._has_types = plan.table_rows.get(RowKey.TOKEN_TYPE, 0) > 1
@@ -106,7 +120,8 @@ class NativeEncoder:
                 yield batch
                 batch = Batch()
             pages = range(len(batch.pages), len(batch.pages) + length)
-            batch.add(text.tokens[:length], 0, pages, self._plan.wanted(length))
+            adapter = self.adapters.address(text.adapter)
+            batch.add(text.tokens[:length], 0, pages, self._plan.wanted(length), adapter)
             if self._has_types:
                 batch.token_types.extend(text.token_types)
         yield batch

@@ -8,6 +8,7 @@ import torch
 from transformers import cache_utils
 
 from wasmllm.runners.protocol import Step
+from wasmllm.runners.torch.adapters import TorchAdapters
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What the argument is called depends on the architecture and the version."""
@@ -22,6 +23,7 @@ class Decoder:
 
     def __init__(self, module: Any) -> None:
         self.module = module
+        self.adapters = TorchAdapters(module)
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self._arguments = inspect.signature(module.forward).parameters.keys()
@@ -49,6 +51,10 @@ class Decoder:
 
     def run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
         """The logits of at least the wanted last tokens of each step, and the cache after them."""
+        with self.adapters.applying([step.adapter for step in steps]):
+            return self._run(steps, cache)
+
+    def _run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
         arguments = {**self._inputs(steps), "use_cache": True}
         if "position_ids" in self._arguments:
             columns = max(len(step.tokens) for step in steps)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from wasmllm.runners.protocol import EncoderInput
+from wasmllm.runners.torch.adapters import TorchAdapters
 from wasmllm.store.directory import Head
 
 FREE_PADDING_TOKENS = 64
@@ -18,6 +19,7 @@ FREE_PADDING_TOKENS = 64
 class TorchEncoder:
     def __init__(self, module: Any, head: Head) -> None:
         module.config.use_cache = False
+        self.adapters = TorchAdapters(module)
         self._module = module
         self._head = head
         trims = "logits_to_keep" in inspect.signature(module.forward).parameters
@@ -36,7 +38,8 @@ class TorchEncoder:
             }
             if self._has_types:
                 arguments["token_type_ids"] = self._padded([x.token_types for x in batch], 0)
-            output = self._module(**arguments, **self._settings)
+            with self.adapters.applying([input.adapter for input in batch]):
+                output = self._module(**arguments, **self._settings)
             values = output.last_hidden_state if self._head == "none" else output.logits
             if self._head == "next token":
                 values = values[:, -1]

@@ -91,6 +91,7 @@ class PagedRunner(Runner):
         kv_dtype = kv_dtype or decoder.dtype
         self.page_bytes = PAGE_SIZE * decoder.values_per_token * kv_dtype.itemsize
         self.vocabulary_size, self.free_memory = decoder.vocabulary_size, decoder.free_memory
+        self.adapters = decoder.adapters
         self._decoder = decoder
         self._layers = [(_Slots(kv_dtype), _Slots(kv_dtype)) for _ in range(decoder.layers)]
         self._reserved_pages = 0

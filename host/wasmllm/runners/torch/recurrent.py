@@ -46,6 +46,7 @@ class RecurrentRunner(Runner):
         kv_bytes = PAGE_SIZE * decoder.values_per_token * decoder.dtype.itemsize
         self.page_bytes = max(kv_bytes, MIN_PAGE_BYTES)
         self.vocabulary_size, self.free_memory = decoder.vocabulary_size, decoder.free_memory
+        self.adapters = decoder.adapters
         self._decoder = decoder
         self._states: dict[int, _State] = {}
         self._method = _Method.RECOMPUTE

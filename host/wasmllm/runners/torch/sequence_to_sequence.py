@@ -22,7 +22,7 @@ class _Encoded:
 
 
 class EncoderDecoder(Decoder):
-    def run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
+    def _run(self, steps: Sequence[Step], cache: Any) -> tuple[torch.Tensor, Any]:
         sources = list(map(self._encoded, steps))
         cross = cache_utils.DynamicCache()
         for layer in range(len(sources[0].keys)):
@@ -44,7 +44,8 @@ class EncoderDecoder(Decoder):
         source = step.attachment
         assert isinstance(source, SourceText)
         if source.encoded is None:
-            states, _, cache = self._encode(source.tokens)
+            with self.adapters.applying([step.adapter]):
+                states, _, cache = self._encode(source.tokens)
             layers = cache.cross_attention_cache.layers
             source.encoded = _Encoded(
                 states[0],

@@ -131,12 +131,13 @@ class VisionDecoder(Decoder):
                 for index in range(first, bisect.bisect_left(pictures.positions, end_of(step))):
                     tile, offset = divmod(index, self._reader.tile_tokens)
                     from_right = pictures.positions[index] - end_of(step)
-                    row[from_right] = self._features(pictures, tile)[offset]
+                    row[from_right] = self._features(pictures, tile, step.adapter)[offset]
         return {"inputs_embeds": embeddings, "attention_mask": self._mask(steps)}
 
-    def _features(self, pictures: Pictures, tile: int) -> torch.Tensor:
+    def _features(self, pictures: Pictures, tile: int, adapter: str | None) -> torch.Tensor:
         if tile not in pictures.features:
             pixels = self._reader.pixels(pictures.tiles[tile]).to(self.device)
-            output = self.module.model.get_image_features(pixels[None, None], return_dict=True)
+            with self.adapters.applying([adapter]):
+                output = self.module.model.get_image_features(pixels[None, None], return_dict=True)
             pictures.features[tile] = output.pooler_output[0]
         return pictures.features[tile]
