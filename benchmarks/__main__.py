@@ -25,7 +25,7 @@ def _section_names() -> list[str]:
 @click.option("--rounds", default=5, show_default=True, type=click.IntRange(min=1))
 @click.option("--output", default=ROOT / "build" / "benchmarks", type=click.Path(path_type=Path))
 @click.option("--saved", is_flag=True, help="Measure nothing; report the results in --output.")
-@click.option("--docs", is_flag=True, help="Put all the results in --output into the manual.")
+@click.option("--docs", is_flag=True, help="Put the results into the manual too.")
 def main(names: tuple[str, ...], rounds: int, output: Path, saved: bool, docs: bool) -> None:
     """Measure the named sections, or all of them."""
     output.mkdir(parents=True, exist_ok=True)
@@ -41,13 +41,15 @@ def main(names: tuple[str, ...], rounds: int, output: Path, saved: bool, docs: b
         if process.exitcode:
             failed.append(name)
 
-    reports = {name: Report.load(file) for name, file in files.items() if file.exists()}
-    shown = [reports[name] for name in chosen if name in reports]
-    click.echo(markdown(shown))
-    if draw_chart(shown, output / "chart.svg"):
-        click.echo(f"The chart is {output / 'chart.svg'}", err=True)
-    if docs:
-        update_page(ROOT / "docs" / "performance.md", list(reports.values()))
+    for name in chosen:
+        if not files[name].exists():
+            continue
+        report, chart = Report.load(files[name]), output / f"{name}.svg"
+        click.echo(markdown(report))
+        if draw_chart(report, chart):
+            click.echo(f"The chart is {chart}", err=True)
+        if docs and name not in failed:
+            update_page(ROOT / "docs" / "performance.md", name, report)
     if failed:
         sys.exit(f"These sections did not finish: {', '.join(failed)}")
 

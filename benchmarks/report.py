@@ -10,7 +10,7 @@ import msgspec
 
 from benchmarks.harness import Result
 
-_FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
+_END_OF_FIGURES = "<!-- end of figures -->"
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,11 @@ def processor() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
-def markdown(reports: list[Report]) -> str:
-    parts, conditions = [], None
-    for report in reports:
-        if report.conditions != conditions:
-            conditions = report.conditions
-            parts.append(f"Measured on {conditions}.")
-        head = ["| Work | Ours | Beside | Comparison (range) | Target |", "|---|---|---|---|---|"]
-        parts += [
-            f"### {report.title}",
-            *report.notes,
-            "\n".join([*head, *map(table_row, report.results)]),
-        ]
-    return "\n\n".join(parts) + "\n"
+def markdown(report: Report) -> str:
+    head = ["| Work | Ours | Beside | Comparison (range) | Target |", "|---|---|---|---|---|"]
+    notes = " ".join([f"Measured on {report.conditions}.", *report.notes])
+    table = "\n".join([*head, *map(table_row, report.results)])
+    return f"### {report.title}\n\n{notes}\n\n{table}\n"
 
 
 def table_row(result: Result) -> str:
@@ -71,9 +63,9 @@ def table_row(result: Result) -> str:
     return f"| {' | '.join([result.work, *cells, verdict])} |"
 
 
-def draw_chart(reports: list[Report], path: Path) -> bool:
+def draw_chart(report: Report, path: Path) -> bool:
     """Our speed as a multiple of each peer's. False if there is nothing to draw."""
-    results = [result for report in reports for result in report.results if result.charted]
+    results = [result for result in report.results if result.charted]
     if not results:
         return False
     from matplotlib import rc_context
@@ -96,12 +88,17 @@ def draw_chart(reports: list[Report], path: Path) -> bool:
     return True
 
 
-def update_page(page: Path, reports: list[Report]) -> None:
-    """Replace what stands between the page's two markers, and the chart beside it."""
-    chart, figures = page.with_suffix(".svg"), markdown(reports)
-    if draw_chart(reports, chart):
-        figures = f"![Speed as a multiple of each peer's]({chart.name})\n\n{figures}"
-    page.write_text(_FIGURES.sub(lambda _: figures, page.read_text("utf-8")), "utf-8")
+def update_page(page: Path, section: str, report: Report) -> None:
+    """Replace what the page has under one section's marker, and that section's chart."""
+    marker, chart = f"<!-- figures: {section} -->\n", page.with_name(f"{page.stem}-{section}.svg")
+    figures = markdown(report)
+    if draw_chart(report, chart):
+        figures += f"\n![Speed as a multiple of each peer's]({chart.name})\n"
+    text = page.read_text("utf-8")
+    if marker not in text:
+        text = text.replace(_END_OF_FIGURES, marker + _END_OF_FIGURES)
+    before, _, rest = text.partition(marker)
+    page.write_text(f"{before}{marker}{figures}\n{rest[rest.index('<!-- ') :]}", "utf-8")
 
 
 def _number(value: float) -> str:
