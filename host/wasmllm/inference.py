@@ -4,8 +4,9 @@ They cross to a worker for every token. They have no slots, with which pickling 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import groupby
 from typing import ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -61,6 +62,8 @@ class Tool:
     description: str
     parameters: str
     """A JSON Schema, as JSON text."""
+    strict: bool = False
+    """Refuse a keyword that cannot be enforced, where a lenient tool leaves it to the model."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """A JSON object, as JSON text."""
+    """A JSON object, as JSON text. In a past message it may be any text, such as a call cut off."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class Message:
     content: tuple[str | Image, ...]
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    thought: str = ""
+    """What the assistant thought before this message. Its template decides whether to show it."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,14 @@ class Chat:
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "required", "none"] = "auto"
     """To force one tool, offer it alone and say "required"."""
+    parallel_tool_calls: bool = True
+    """False ends the answer with its first call."""
+    thinking: bool | None = None
+    """None leaves it to the model's settings, and then to its template."""
+    template_arguments: str = ""
+    """More variables for the template: a JSON object, as JSON text, or nothing."""
+    continue_final_message: bool = False
+    """The last message is the assistant's, and the answer is the rest of it."""
 
     @property
     def may_call_tools(self) -> bool:
@@ -102,6 +115,8 @@ Prompt = Text | Tokens | Chat
 @dataclass(frozen=True)
 class JsonSchema:
     schema: str
+    strict: bool = True
+    """Refuse a keyword that cannot be enforced, where a lenient schema leaves it to the model."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +154,9 @@ class Options:
     logprobs: int | None = None
     """Report each token's log-probability, with this many of the best alternatives."""
     constraint: Constraint | None = None
+    """Binds the answer: not the thought before it, nor tool calls in its place."""
+    thinking_budget: int | None = None
+    """A chat's thought is closed after this many tokens. They count toward `max_tokens` too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +175,8 @@ class GenerateRequest(Request["Outcome"]):
 class Usage:
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Those of the generated tokens that were thought."""
 
     @property
     def total(self) -> int:
@@ -180,22 +200,43 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class ToolCallPiece:
+    """More of a call. Its pieces' arguments join to those of the `ToolCall`, if that is finished."""
+
+    index: int
+    """Of the call within the answer, from 0."""
+    arguments: str
+    id: str = ""
+    name: str = ""
+    """The first piece of a call has its id and its whole name, and no other piece has either."""
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """What was generated since the last read. The text may be empty, and may lag the tokens."""
+    """What was generated since the last read: thought, then text, then calls.
+
+    Each may be empty, and may lag the tokens.
+    """
 
     text: str
     tokens: tuple[int, ...] = ()
     """With the end-of-text token, if one came. Empty from a server that does not tell its ids."""
     logprobs: tuple[TokenLogprob, ...] = ()
+    thought: str = ""
+    calls: tuple[ToolCallPiece, ...] = ()
 
     @staticmethod
     def join(chunks: Sequence["Chunk"]) -> "Chunk":
         if len(chunks) == 1:
             return chunks[0]
+        pieces = (piece for chunk in chunks for piece in chunk.calls)
+        calls = ([*run] for _, run in groupby(pieces, lambda piece: piece.index))
         return Chunk(
             "".join(chunk.text for chunk in chunks),
             tuple(token for chunk in chunks for token in chunk.tokens),
             tuple(entry for chunk in chunks for entry in chunk.logprobs),
+            "".join(chunk.thought for chunk in chunks),
+            tuple(replace(run[0], arguments="".join(p.arguments for p in run)) for run in calls),
         )
 
 
@@ -213,6 +254,7 @@ class Outcome:
     finish_reason: FinishReason
     usage: Usage
     tool_calls: tuple[ToolCall, ...] = ()
+    """The finished calls, which the chunks have already told in pieces."""
 
 
 @dataclass(frozen=True)
@@ -223,11 +265,12 @@ class Completion:
     tokens: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]
     outcome: Outcome
+    thought: str = ""
 
     @staticmethod
     def of(chunks: Sequence[Chunk], outcome: Outcome) -> "Completion":
         whole = Chunk.join(chunks)
-        return Completion(whole.text, whole.tokens, whole.logprobs, outcome)
+        return Completion(whole.text, whole.tokens, whole.logprobs, outcome, whole.thought)
 
 
 # Embeddings and reranking

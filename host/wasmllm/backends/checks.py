@@ -1,5 +1,6 @@
 """The limits on a request that need no model to check, the same on every back end."""
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -33,6 +34,7 @@ MAX_PROMPT_TOKENS = 4 << 20
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_TEMPLATE_ARGUMENTS_BYTES = 256 << 10
 MAX_CHOICES = 4096
 MAX_STOPS = 64
 MAX_BANNED_WORDS = 256
@@ -67,6 +69,17 @@ def check(request: Request[Any]) -> int:
         case _:
             raise TypeError(f"{type(request).__name__} has no limits; give it some here")
     return 0
+
+
+def template_arguments(text: str) -> dict[str, Any]:
+    _check_bytes("the template arguments", [text], MAX_TEMPLATE_ARGUMENTS_BYTES)
+    try:
+        arguments = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise _invalid("the template arguments are not a JSON object; send one")
+    return arguments
 
 
 def overloaded(request: Request[Any], places: int) -> InferenceError:
@@ -106,6 +119,8 @@ def check_prompt(prompt: Prompt) -> int:
         case Chat():
             _within("the number of messages", len(prompt.messages), 1, MAX_MESSAGES)
             _check_tools(prompt)
+            _check_final_message(prompt)
+            template_arguments(prompt.template_arguments)
             what, texts = "the chat", list(_chat_texts(prompt))
     return _check_bytes(what, texts, MAX_PROMPT_BYTES, ErrorKind.TOO_LONG) // BYTES_PER_TOKEN
 
@@ -131,6 +146,7 @@ def _check_evaluation(request: EvaluateRequest) -> None:
 
 def _check_sampling(options: Options) -> None:
     _within("max-tokens", options.max_tokens or 0, 0, math.inf)
+    _within("the thinking budget", options.thinking_budget or 0, 0, math.inf)
     _within("temperature", options.temperature, -1e6, 1e6)
     _within("top-k", options.top_k, 0, math.inf)
     _within("top-p", options.top_p, 0, 1)
@@ -162,11 +178,21 @@ def _check_tools(chat: Chat) -> None:
     _check_bytes("the tools' schemas", [t.parameters for t in chat.tools], MAX_CONSTRAINT_BYTES)
 
 
+def _check_final_message(chat: Chat) -> None:
+    last = chat.messages[-1]
+    if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
+        raise _invalid(
+            "only the assistant's text can be continued; end the chat with such a message, or "
+            "leave out `continue_final_message`"
+        )
+
+
 def _chat_texts(chat: Chat) -> Iterator[str]:
+    yield chat.template_arguments
     for tool in chat.tools:
         yield from (tool.name, tool.description, tool.parameters)
     for message in chat.messages:
-        yield from (message.role, message.tool_call_id or "")
+        yield from (message.role, message.tool_call_id or "", message.thought)
         yield from (part for part in message.content if isinstance(part, str))
         for call in message.tool_calls:
             yield from (call.id, call.name, call.arguments)

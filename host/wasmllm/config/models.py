@@ -1,6 +1,6 @@
 """The `[models.<name>]` tables."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -34,6 +34,10 @@ class ModelSettings(Table):
     kv_cache_dtype: KvCacheDtype = "auto"
     prompt_format: Literal["raw", "chat"] | None = None
     """None is raw, except on a standard OpenAI server, where Spin's guests expect chat."""
+    thinking: bool | None = None
+    thinking_budget: Annotated[int, Meta(ge=0)] | None = None
+    template_arguments: dict[str, Any] | None = None
+    """These three are defaults for chats; a request's own values win."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     speculation: bool = True
     max_input_tokens: Count | None = None

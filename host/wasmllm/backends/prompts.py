@@ -1,0 +1,78 @@
+"""What a model's settings make of a request, the same way on every back end."""
+
+import json
+from dataclasses import replace
+
+from wasmllm.backends.checks import MAX_MESSAGES, template_arguments
+from wasmllm.config.models import ModelSettings
+from wasmllm.inference import Chat, GenerateRequest, Message, Request, Result, Text, TokenizeRequest
+
+_INSTRUCTION_START, _INSTRUCTION_END = "[INST]", "[/INST]"
+_SYSTEM_START, _SYSTEM_END = "<<SYS>>", "<</SYS>>"
+
+
+def with_settings(
+    request: Request[Result], settings: ModelSettings, default_format: str = "raw"
+) -> Request[Result]:
+    """Applies `prompt_format`, and fills in what a chat leaves to the model's settings."""
+    if not isinstance(request, GenerateRequest | TokenizeRequest):
+        return request
+    prompt = request.prompt
+    if isinstance(request, GenerateRequest) and isinstance(prompt, Text):
+        is_chat = (settings.prompt_format or default_format) == "chat"
+        prompt = as_chat(prompt.text) if is_chat else prompt
+    if not isinstance(prompt, Chat):
+        return request
+    if isinstance(request, GenerateRequest) and request.options.thinking_budget is None:
+        options = replace(request.options, thinking_budget=settings.thinking_budget)
+        request = replace(request, options=options)
+    return replace(request, prompt=_with_defaults(prompt, settings))
+
+
+def as_chat(text: str) -> Chat:
+    """The messages of a prompt in Llama 2's form. Any other text is one message from the user."""
+    before, *turns = text.split(_INSTRUCTION_START, MAX_MESSAGES // 2 - 1)
+    system, before = _split_system(before)
+    if _bare(before) or not (turns or system):
+        return Chat((Message("user", (text,)),))
+    said = [("system", system)]
+    for turn in turns:
+        question, _, answer = turn.partition(_INSTRUCTION_END)
+        if len(said) == 1 and not system:
+            system, question = _split_system(question)
+            said = [("system", system)]
+        said += [("user", _bare(question)), ("assistant", _bare(answer))]
+    messages: list[Message] = []
+    for role, words in said:
+        if words and messages and messages[-1].role == role:  # Many templates want turns taken.
+            messages[-1] = Message(role, (*messages[-1].content, words))
+        elif words:
+            messages.append(Message(role, (words,)))
+    if not any(message.role == "user" for message in messages):
+        return Chat((Message("user", (system or text,)),))
+    return Chat(tuple(messages), continue_final_message=messages[-1].role == "assistant")
+
+
+def _split_system(text: str) -> tuple[str, str]:
+    """The system message with which the text begins, if it does, and the rest."""
+    before, _, rest = text.partition(_SYSTEM_START)
+    system, closed, after = rest.partition(_SYSTEM_END)
+    return (system.strip(), after) if closed and not _bare(before) else ("", text)
+
+
+def _bare(text: str) -> str:
+    """Without the marks that Llama 2 has between turns."""
+    return (
+        text.strip().removeprefix("<s>").removesuffix("<s>").rstrip().removesuffix("</s>").strip()
+    )
+
+
+def _with_defaults(chat: Chat, settings: ModelSettings) -> Chat:
+    own = template_arguments(chat.template_arguments)
+    if chat.thinking is None and "enable_thinking" not in own:
+        chat = replace(chat, thinking=settings.thinking)
+    if not settings.template_arguments:
+        return chat
+    # TOML has dates, which JSON lacks.
+    merged = json.dumps(settings.template_arguments | own, default=str)
+    return replace(chat, template_arguments=merged)
