@@ -201,7 +201,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class ToolCallPiece:
-    """More of a call. Its pieces' arguments join to those of the `ToolCall`, if that is finished."""
+    """More of a call. The pieces' arguments join to those of the finished `ToolCall`."""
 
     index: int
     """Of the call within the answer, from 0."""

@@ -10,7 +10,7 @@ from tests.support.stand_ins import reciting, tokenizer_of
 from tests.support.tiny_models import tiny_model
 from wasmllm.errors import ErrorKind
 from wasmllm.inference import Chat, Choices, FinishReason, JsonSchema, Message, Regex, Tool
-from wasmllm.models.generator import ToolSyntax
+from wasmllm.text.tools import TAGGED_SYNTAX, ToolSyntax
 
 
 def record(**properties):
@@ -37,7 +37,6 @@ SCHEMAS = [
 ]
 WEATHER = Tool("weather", "The weather in a city.", json.dumps(record(city=SHORT)))
 LEAF = Tool("leaf.set", "Sets a leaf.", json.dumps(SCHEMAS[6]))
-HERMES = ToolSyntax("<tool_call>\n", "\n</tool_call>", "arguments")
 CALL = '{"name": "weather", "arguments": {"city": "Paris"}}'
 
 
@@ -137,17 +136,16 @@ PARIS = ("weather", {"city": "Paris"})
 
 
 def test_text_is_free_until_the_model_opens_a_call():
-    model = reciting("No <tool_ needed <", tool_syntax=HERMES)
+    model = reciting("No <tool_ needed <", tool_syntax=TAGGED_SYNTAX)
     assert called(model) == ("No <tool_ needed <", [], FinishReason.STOP)
 
 
 @pytest.mark.parametrize(
     ("syntax", "script", "count"),
     [
-        (HERMES, f"<tool_call>\n{CALL}\n</tool_call>", 1),
-        (HERMES, f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>", 2),
-        (ToolSyntax("", "", "parameters"), CALL.replace("arguments", "parameters"), 1),
-        (ToolSyntax("<image>[", "]", "arguments"), f"<image>[{CALL}]", 1),
+        (TAGGED_SYNTAX, f"<tool_call>\n{CALL}\n</tool_call>", 1),
+        (TAGGED_SYNTAX, f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>", 2),
+        (ToolSyntax('<image>[{"name": "', '", "arguments": ', "}]"), f"<image>[{CALL}]", 1),
     ],
 )
 def test_calls_are_taken_out_of_the_text(syntax, script, count):
@@ -166,5 +164,5 @@ def test_calls_are_taken_out_of_the_text(syntax, script, count):
 
 
 def test_a_call_that_is_cut_short_is_not_reported():
-    model = reciting(by_letter(f"<tool_call>\n{CALL}"), tool_syntax=HERMES)
+    model = reciting(by_letter(f"<tool_call>\n{CALL}"), tool_syntax=TAGGED_SYNTAX)
     assert called(model, max_tokens=16) == ("", [], FinishReason.LENGTH)

@@ -198,7 +198,7 @@ def test_a_stream_that_is_left_keeps_what_was_read(run):
         {"stop": [""]},
         {"banned_words": [""]},
         {"choices": []},
-        {"stop": "a", "regex": "a+"},
+        {"thinking_budget": -1},
         {"max_tokens": -1},
     ],
     ids=str,
@@ -221,10 +221,21 @@ def test_a_chat_that_makes_no_sense_is_refused(run):
             call.failure(llm.chat, "chat", []),
             call.failure(llm.chat, "chat", "Hi", tools=[bad]),
             call.failure(llm.chat, "chat", "Hi", tools=[good, good]),
-            call.failure(llm.chat, "chat", "Hi", tools=[good], regex="a"),
+            call.failure(llm.chat, "chat", "Hi", continue_final_message=True),
+            call.failure(llm.chat, "chat", "Hi", thinking="no"),
+            call.failure(llm.chat, "chat", "Hi", template_arguments=["a"]),
         ]
 
-    assert kinds(run(case)) == [INVALID] * 4
+    assert kinds(run(case)) == [INVALID] * 6
+
+
+def test_tools_a_constraint_and_stop_strings_combine(run):
+    def case(call):
+        tools = [call.llm.Tool("a", "", {"type": "object"}, strict=True)]
+        options = {"regex": "a", "stop": "z", "thinking": False, "max_tokens": 2}
+        return call.failure(call.llm.chat, "chat", "Hi", tools=tools, **options)
+
+    assert run(case) is None
 
 
 def test_a_context_grows_forks_and_rolls_back(run):

@@ -68,8 +68,7 @@ class Driver:
             raise ending
         if not isinstance(ending, Outcome):
             return ending
-        whole = Chunk.join(self.chunks[number])
-        return Completion(whole.text, whole.tokens, whole.logprobs, ending)
+        return Completion.of(self.chunks[number], ending)
 
     def run(self, request):
         number = self.submit(request)

@@ -56,7 +56,7 @@ class LedgerRunner:
             stored = self.slots[list(step.pages)].ravel().tolist()
             end = step.start + len(step.tokens)
             rows += [self.logits_after(stored[: n + 1]) for n in range(end - step.logits, end)]
-        return np.array(rows, np.float32).reshape(-1, VOCABULARY)
+        return np.array(rows, np.float32).reshape(-1, self.vocabulary_size)
 
     def copy_page(self, source, target):
         self.slots[target] = self.slots[source]

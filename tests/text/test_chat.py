@@ -17,8 +17,9 @@ from wasmllm.inference import Chat, Image, Message, Tool, ToolCall
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.store.directory import read_directory
 from wasmllm.text.tokenizer import Tokenizer
-from wasmllm.text.tools import DESCRIBED_SYNTAX, ToolSyntax
+from wasmllm.text.tools import TAGGED_SYNTAX, ToolSyntax
 
+NAME = '{"name": "'
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "<é & b>"}}}
 WEATHER = Tool("weather", "Tells the weather.", json.dumps(SCHEMA))
 TOOL_CHAT = Chat(
@@ -88,9 +89,9 @@ def test_ids_equal_apply_chat_template(styled, style):
 @pytest.mark.parametrize(
     ("style", "syntax"),
     [
-        ("headers", ToolSyntax("", "", "parameters")),
-        ("tagged-calls", ToolSyntax("<tool_call>\n", "\n</tool_call>", "arguments")),
-        ("listed-calls", ToolSyntax("[CALLS] [", "]", "arguments")),
+        ("headers", ToolSyntax(NAME, '", "parameters": ', "}", None, ("<|python_tag|>",))),
+        ("tagged-calls", replace(TAGGED_SYNTAX, separator=f"}}\n</tool_call><tool_call>\n{NAME}")),
+        ("listed-calls", ToolSyntax(f"[CALLS] [{NAME}", '", "arguments": ', "}]", f"}}{NAME}")),
     ],
 )
 def test_a_template_that_knows_tools_renders_them_itself(styled, style, syntax):
@@ -112,7 +113,7 @@ def test_a_template_that_knows_tools_renders_them_itself(styled, style, syntax):
 @pytest.mark.parametrize("style", ["chatml", "instruct", "no-system"])
 def test_tools_are_described_to_a_template_that_ignores_them(styled, style):
     model = styled(style)
-    assert model.tool_syntax == DESCRIBED_SYNTAX
+    assert model.tool_syntax == TAGGED_SYNTAX
     text = text_of(model, TOOL_CHAT)
     pieces = [
         '"description": "Tells the weather."',

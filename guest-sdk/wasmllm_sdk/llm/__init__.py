@@ -20,13 +20,22 @@ from wasmllm_sdk.llm._errors import (
 from wasmllm_sdk.llm._generation import chat, extract, infer, stream, stream_chat
 from wasmllm_sdk.llm._messages import Image, Message, ToolCall, assistant, system, user
 from wasmllm_sdk.llm._models import count_tokens, detokenize, models, tokenize
-from wasmllm_sdk.llm._options import Options
-from wasmllm_sdk.llm._results import Completion, FinishReason, Stream, Token, Usage
+from wasmllm_sdk.llm._options import ChatOptions, Options
+from wasmllm_sdk.llm._results import (
+    Completion,
+    FinishReason,
+    Stream,
+    Thought,
+    Token,
+    ToolCallPiece,
+    Usage,
+)
 from wasmllm_sdk.llm._retrieval import Embeddings, Ranked, Ranking, generate_embeddings, rerank
 from wasmllm_sdk.llm._schema import json_schema
 from wasmllm_sdk.llm._tools import Tool, call_tool
 
 __all__ = [
+    "ChatOptions",
     "Completion",
     "Context",
     "DeniedError",
@@ -42,11 +51,13 @@ __all__ = [
     "Ranked",
     "Ranking",
     "Stream",
+    "Thought",
     "TimedOutError",
     "Token",
     "TooLongError",
     "Tool",
     "ToolCall",
+    "ToolCallPiece",
     "UnknownModelError",
     "UnsupportedError",
     "Usage",

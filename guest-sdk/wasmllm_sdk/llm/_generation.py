@@ -7,7 +7,7 @@ from wasmllm_sdk._bindings.imports import llm_generation, llm_types
 from wasmllm_sdk.llm import _values
 from wasmllm_sdk.llm._errors import TooLongError, calls_host
 from wasmllm_sdk.llm._messages import Messages
-from wasmllm_sdk.llm._options import Options, host_options
+from wasmllm_sdk.llm._options import ChatOptions, Options, configure_chat, host_options
 from wasmllm_sdk.llm._prompts import Prompt, ToolChoice, host_chat, host_prompt
 from wasmllm_sdk.llm._results import Completion, FinishReason, Stream
 from wasmllm_sdk.llm._schema import from_json, json_schema
@@ -34,7 +34,7 @@ def chat(
     *,
     tools: Tools = (),
     tool_choice: ToolChoice = "auto",
-    **options: Unpack[Options],
+    **options: Unpack[ChatOptions],
 ) -> Completion:
     """Answer a conversation, through the model's own template. A string is one user message."""
     with stream_chat(model, messages, tools=tools, tool_choice=tool_choice, **options) as pieces:
@@ -48,13 +48,16 @@ def stream_chat(
     *,
     tools: Tools = (),
     tool_choice: ToolChoice = "auto",
-    **options: Unpack[Options],
+    **options: Unpack[ChatOptions],
 ) -> Stream:
     """Start to answer a conversation."""
-    return _start(model, host_chat(messages, tools, tool_choice), options)
+    prompt = host_chat(messages, tools, tool_choice)
+    return _start(model, prompt, configure_chat(prompt.value, options))
 
 
-def extract(model: str, messages: str | Messages, kind: type[T], **options: Unpack[Options]) -> T:
+def extract(
+    model: str, messages: str | Messages, kind: type[T], **options: Unpack[ChatOptions]
+) -> T:
     """Answer with an instance of `kind`: a dataclass, or any type that `json_schema` knows.
 
     The model cannot write anything else, but it does not see the schema: say what you want.

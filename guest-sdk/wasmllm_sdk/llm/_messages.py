@@ -26,6 +26,8 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
     """The call that this message holds the result of."""
+    thought: str = ""
+    """What the assistant thought first. The model's template may leave it out."""
 
 
 Messages = Sequence[Message | Mapping[str, Any]]

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
-from wasmllm_sdk._bindings.imports import llm_generation
+from wasmllm_sdk._bindings.imports import llm_generation, llm_types
 from wasmllm_sdk.llm import _values
 from wasmllm_sdk.llm._errors import InvalidInputError
 from wasmllm_sdk.llm._schema import json_schema
@@ -40,6 +40,31 @@ class Options(TypedDict, total=False):
     """The text fits this schema, given as a dict, a dataclass or JSON text."""
     regex: str | None
     choices: Sequence[str] | None
+    thinking_budget: int | None
+    """A chat's thought is closed after this many tokens, which count toward `max_tokens` too."""
+
+
+class ChatOptions(Options, total=False):
+    """What a chat takes beside them."""
+
+    thinking: bool | None
+    """Whether a model that can think does. Default: the host's setting, or the model's own."""
+    template_arguments: Mapping[str, Any] | None
+    """More variables for the model's template."""
+    parallel_tool_calls: bool | None
+    """Default: True. False ends the answer with its first call."""
+    continue_final_message: bool | None
+    """The last message is the assistant's, and the answer is the rest of it."""
+
+
+def configure_chat(chat: llm_types.Chat, options: ChatOptions) -> Options:
+    """Returns the options that are not the chat's."""
+    rest: Any = dict(options)
+    for name in ChatOptions.__optional_keys__ - Options.__optional_keys__:
+        if (value := rest.pop(name, None)) is not None:
+            convert = _values.json_object if name == "template_arguments" else _values.switch
+            getattr(chat, f"set_{name}")(convert(value, name))
+    return cast(Options, rest)
 
 
 def host_options(options: Options) -> llm_generation.Options:
@@ -57,7 +82,7 @@ def host_options(options: Options) -> llm_generation.Options:
 
 def _host_value(name: str, value: Any) -> object:
     match name:
-        case "max_tokens" | "top_k" | "repeat_last_n" | "logprobs":
+        case "max_tokens" | "top_k" | "repeat_last_n" | "logprobs" | "thinking_budget":
             return _values.unsigned(value, name)
         case "seed":
             return _values.unsigned(value, name, bits=64)

@@ -30,7 +30,7 @@ def host_prompt(prompt: Prompt) -> llm_types.Prompt:
 
 def host_chat(
     messages: str | Messages, tools: Tools = (), tool_choice: ToolChoice = "auto"
-) -> llm_types.Prompt:
+) -> llm_types.Prompt_Chat:
     if tool_choice not in ("auto", "required", "none"):
         raise InvalidInputError(
             f"tool_choice must be 'auto', 'required' or 'none', not {tool_choice!r:.40}"
@@ -40,7 +40,8 @@ def host_chat(
     for message in listed:
         _add_message(chat, _as_message(message))
     for tool in map(as_tool, tools):
-        chat.add_tool(
+        add = chat.add_strict_tool if tool.strict else chat.add_tool
+        add(
             _values.text(tool.name, "a tool's name"),
             _values.text(tool.description, "a tool's description"),
             json.dumps(tool.parameters),
@@ -67,6 +68,8 @@ def _add_message(chat: llm_types.Chat, message: Message) -> None:
         chat.add_message(_values.text(message.role, "a message's role"))
     else:
         chat.add_tool_result(_values.text(message.tool_call_id, "a tool call's id"))
+    if message.thought:
+        chat.add_thought(_values.text(message.thought, "a message's thought"))
     content = message.content
     for part in content if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Image):

@@ -1,6 +1,7 @@
 """What a generation gives, piece by piece or whole."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
@@ -24,6 +25,27 @@ class FinishReason(StrEnum):
 class Usage:
     prompt_token_count: int
     generated_token_count: int = 0
+    reasoning_token_count: int = 0
+    """Those of the generated tokens that were thought."""
+
+
+@dataclass(frozen=True)
+class Thought:
+    """More of what a model thinks before it answers."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallPiece:
+    """More of one tool call."""
+
+    index: int
+    """Of the call within the answer, from 0."""
+    id: str
+    name: str
+    arguments: str
+    """The next part of its JSON."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +72,12 @@ class Completion:
     logprobs: list[Token]
     """Empty unless the option `logprobs` was given."""
     tool_calls: list[ToolCall]
+    thought: str = ""
 
     @property
     def message(self) -> Message:
         """This answer, to add to the conversation."""
-        return Message("assistant", self.text, self.tool_calls)
+        return Message("assistant", self.text, self.tool_calls, thought=self.thought)
 
 
 class Stream:
@@ -63,6 +86,7 @@ class Stream:
     def __init__(self, generation: llm_generation.Generation) -> None:
         self._generation = generation
         self._pieces: list[str] = []
+        self._thought: list[str] = []
         self._logprobs: list[Token] = []
         self._completion: Completion | None = None
 
@@ -82,6 +106,24 @@ class Stream:
             return text
         self.close()
         raise StopIteration
+
+    def pieces(self) -> Iterator[Thought | str | ToolCallPiece]:
+        """The thought, the text and the tool calls as they are made. The stream gives only text."""
+        return iter(self._next_piece, None)
+
+    @calls_host
+    def _next_piece(self) -> Thought | str | ToolCallPiece | None:
+        match self._generation.next_piece() if self._completion is None else None:
+            case llm_generation.Piece_Thought(text):
+                self._thought.append(text)
+                return Thought(text)
+            case llm_generation.Piece_Text(text):
+                self._pieces.append(text)
+                return text
+            case llm_generation.Piece_ToolCall(call):
+                return ToolCallPiece(call.index, call.id, call.name, call.arguments)
+        self.close()
+        return None
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -119,13 +161,14 @@ class Stream:
                 self._completion = Completion(
                     "".join(self._pieces),
                     FinishReason[reason.name],
-                    usage_of(usage),
+                    usage_of(usage, generation.reasoning_token_count() or 0),
                     generation.take_tokens(),
                     self.logprobs,
                     [
                         ToolCall(call.id, call.name, json.loads(call.arguments))
                         for call in generation.tool_calls()
                     ],
+                    "".join(self._thought) + generation.take_thought(),
                 )
         return self._completion
 
@@ -134,5 +177,5 @@ def token_of(token: llm_types.Token, *alternatives: Token) -> Token:
     return Token(token.id, token.data, token.logprob, alternatives)
 
 
-def usage_of(usage: llm_types.Usage) -> Usage:
-    return Usage(usage.prompt_token_count, usage.generated_token_count)
+def usage_of(usage: llm_types.Usage, reasoning_token_count: int = 0) -> Usage:
+    return Usage(usage.prompt_token_count, usage.generated_token_count, reasoning_token_count)

@@ -20,6 +20,8 @@ class Tool:
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object"})
     """A JSON Schema."""
+    strict: bool = False
+    """Refuse a keyword that cannot be enforced, rather than leave it to the model."""
 
 
 Tools = Sequence[Tool | Callable[..., object]]

@@ -1,7 +1,8 @@
 """Checks on what goes to the host. The bindings abort the guest on a value of the wrong type."""
 
+import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from wasmllm_sdk.llm._errors import InvalidInputError
@@ -35,6 +36,21 @@ def text(value: object, name: str) -> str:
     except UnicodeEncodeError:
         raise InvalidInputError(f"{name} holds half of a surrogate pair; remove it") from None
     return value
+
+
+def switch(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInputError(f"{name} must be True or False, not {value!r:.40}")
+    return value
+
+
+def json_object(value: object, name: str) -> str:
+    try:
+        if isinstance(value, Mapping):
+            return json.dumps(dict(value))
+    except (TypeError, ValueError):
+        pass
+    raise InvalidInputError(f"{name} must be a dict of what JSON can hold")
 
 
 def items(values: object, name: str) -> list[Any]:

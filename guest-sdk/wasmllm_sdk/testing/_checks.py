@@ -6,15 +6,13 @@ from typing import Any
 
 from wasmllm_sdk.llm import InvalidInputError, Message, Tool
 
-_CONSTRAINTS = {"json_schema", "regex", "choices"}
-
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InvalidInputError(message)
 
 
-def check_options(options: Mapping[str, Any], may_call_tools: bool = False) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
     ranges = {
         "temperature": (-1e6, 1e6),
         "top_p": (0, 1),
@@ -29,13 +27,12 @@ def check_options(options: Mapping[str, Any], may_call_tools: bool = False) -> N
     require(options.get("choices", True), "there are no choices; give at least one")
     for name in ("stop", "banned_words"):
         require(all(options.get(name, ())), f"one of the strings in {name} is empty; leave it out")
-    if options.keys() & _CONSTRAINTS:
-        require(not options.get("stop"), "give either a constraint or a stop string")
-        require(not may_call_tools, "give either a constraint or tools")
 
 
-def check_chat(messages: Sequence[Message], tools: Sequence[Tool]) -> None:
+def check_chat(messages: Sequence[Message], tools: Sequence[Tool], continued: bool) -> None:
     require(messages, "the chat has no messages; give at least one")
+    is_text = messages[-1].role == "assistant" and not messages[-1].tool_calls
+    require(is_text or not continued, "only the assistant's text can be continued")
     names = {tool.name for tool in tools}
     require(len(names) == len(tools), "two tools have the same name; rename one")
     require(

@@ -40,16 +40,17 @@ class Request:
     tool_choice: str = "auto"
 
 
-Reply = str | ToolCall | LlmError
+Reply = str | ToolCall | Message | LlmError
 
 
 class FakeLlm:
     """Inside its `with` block, `wasmllm_sdk.llm` talks to this in place of a host.
 
-    Each generation gets the next of `replies`: a text, a tool call, or an error to raise. A
-    function among them is given the `Request`, and answers that one and all later ones. A context
-    finds its reply likely, token by token; a token is one byte. Texts that share words get similar
-    embeddings and rank higher. If `models` is given, all others are denied.
+    Each generation gets the next of `replies`: a text, a tool call, an error to raise, or a
+    `Message`, which can hold a thought and several calls. A function among them is given the
+    `Request`, and answers that one and all later ones. A context finds its reply likely, token by
+    token; a token is one byte. Texts that share words get similar embeddings and rank higher. If
+    `models` is given, all others are denied.
     """
 
     def __init__(
@@ -85,12 +86,13 @@ class FakeLlm:
     ) -> _resources.Generation:
         tokens = self._tokenize(model, prompt)
         chat = prompt.value if isinstance(prompt.value, _resources.Chat) else _resources.Chat()
-        check_options(options.values, bool(chat.tools) and chat.tool_choice != "none")
+        given = options.values | chat.options
+        check_options(given)
         parts = tuple(chat.messages), tuple(chat.tools), chat.tool_choice
-        reply = self._reply(Request(model, decode(tokens), options.values, *parts))
-        return _resources.Generation(reply, len(tokens), options.values)
+        reply = self._reply(Request(model, decode(tokens), given, *parts))
+        return _resources.Generation(reply, len(tokens), given)
 
-    def _reply(self, request: Request) -> str | ToolCall:
+    def _reply(self, request: Request) -> str | ToolCall | Message:
         self.requests.append(request)
         if not self._replies:
             raise AssertionError(f"FakeLlm has no reply left for {request.prompt!r}; give it more")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from wasmllm_sdk._bindings.imports import llm_types
+from wasmllm_sdk._bindings.imports import llm_generation, llm_types
 from wasmllm_sdk._bindings.imports.llm_generation import FinishReason, TokenLogprob
 from wasmllm_sdk.llm import Image, Message, Tool, ToolCall, UnsupportedError
 from wasmllm_sdk.testing._checks import check_chat, check_options, require
@@ -35,7 +35,7 @@ def decode(tokens: Sequence[int]) -> str:
 def encode(prompt: llm_types.Prompt) -> list[int]:
     value: Any = prompt.value
     if isinstance(value, Chat):
-        check_chat(value.messages, value.tools)
+        check_chat(value.messages, value.tools, value.options.get("continue_final_message", False))
         turns = (f"{each.role}: {text_of(each)}\n" for each in value.messages)
         value = "".join(turns) + "assistant: "
     return list(value.encode() if isinstance(value, str) else value)
@@ -43,6 +43,14 @@ def encode(prompt: llm_types.Prompt) -> list[int]:
 
 def text_of(message: Message) -> str:
     return "".join(part for part in message.content if isinstance(part, str))
+
+
+def _cut(text: str, tokens: int | None) -> str:
+    return text.encode()[:tokens].decode(errors="ignore")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\s*\S+|\s+", text)
 
 
 class Resource:
@@ -58,6 +66,7 @@ class Chat(Resource):
         self.messages: list[Message] = []
         self.tools: list[Tool] = []
         self.tool_choice = "auto"
+        self.options: dict[str, Any] = {}
 
     def add_message(self, role: str) -> None:
         self.messages.append(Message(role))
@@ -75,8 +84,26 @@ class Chat(Resource):
         last, parsed = self.messages[-1], ToolCall(call.id, call.name, json.loads(call.arguments))
         self.messages[-1] = replace(last, tool_calls=(*last.tool_calls, parsed))
 
+    def add_thought(self, text: str) -> None:
+        self.messages[-1] = replace(self.messages[-1], thought=self.messages[-1].thought + text)
+
     def add_tool(self, name: str, description: str, parameters: str) -> None:
         self.tools.append(Tool(name, description, json.loads(parameters)))
+
+    def add_strict_tool(self, name: str, description: str, parameters: str) -> None:
+        self.tools.append(Tool(name, description, json.loads(parameters), strict=True))
+
+    def set_parallel_tool_calls(self, allowed: bool) -> None:
+        self.options["parallel_tool_calls"] = allowed
+
+    def set_thinking(self, enabled: bool) -> None:
+        self.options["thinking"] = enabled
+
+    def set_template_arguments(self, arguments: str) -> None:
+        self.options["template_arguments"] = json.loads(arguments)
+
+    def set_continue_final_message(self, enabled: bool) -> None:
+        self.options["continue_final_message"] = enabled
 
     def set_tool_choice(self, choice: llm_types.ToolChoice) -> None:
         self.tool_choice = choice.name.lower()
@@ -98,46 +125,68 @@ class Options(Resource):
 
 
 class Generation(Resource):
-    """Gives its reply word by word, and heeds `stop`, `max_tokens` and `logprobs`."""
+    """Gives its reply word by word, and heeds `stop`, `logprobs`, and the switches and limits."""
 
     def __init__(
         self,
-        reply: str | ToolCall,
+        reply: str | ToolCall | Message,
         prompt_length: int,
         options: dict[str, Any],
         on_tokens: Callable[[bytes], object] = len,
     ) -> None:
-        self._calls = [] if isinstance(reply, str) else [reply]
-        text = reply if isinstance(reply, str) else ""
+        if not isinstance(reply, Message):
+            parts = (reply, ()) if isinstance(reply, str) else ("", (reply,))
+            reply = Message("assistant", *parts)
+        self._calls = reply.tool_calls[: None if options.get("parallel_tool_calls", True) else 1]
+        budget = options.get("thinking_budget") if options.get("thinking", True) else 0
+        thought, text = _cut(reply.thought, budget), text_of(reply)
         for stop in options.get("stop", ()):
             text = text.partition(stop)[0]
-        kept = text.encode()[: options.get("max_tokens")].decode(errors="ignore")
+        kept = _cut(thought + text, options.get("max_tokens"))
         self._reason = FinishReason.TOOL_CALLS if self._calls else FinishReason.STOP
-        if kept != text:
-            self._reason = FinishReason.LENGTH
-        self._words: deque[str] = deque(re.findall(r"\s*\S+|\s+", kept))
+        if kept != thought + text:
+            self._reason, self._calls = FinishReason.LENGTH, ()
+        self._pieces: deque[llm_generation.Piece] = deque()
+        self._pieces += map(llm_generation.Piece_Thought, _words(kept[: len(thought)]))
+        self._pieces += map(llm_generation.Piece_Text, _words(kept[len(thought) :]))
+        for index, call in enumerate(self.tool_calls()):
+            for word in _words(call.arguments):
+                piece = llm_generation.ToolCallPiece(index, call.id, call.name, word)
+                self._pieces.append(llm_generation.Piece_ToolCall(piece))
         self._prompt_length = prompt_length
         self._alternatives: int | None = options.get("logprobs")
         self._on_tokens = on_tokens
         self._read = b""
-        self._reported = 0
+        self._reported = self._reasoning_tokens = 0
+        self._thought = ""
         self.running = True
 
     def next(self) -> str | None:
-        if not self._words:
+        while (piece := self.next_piece()) is not None:
+            if isinstance(piece, llm_generation.Piece_Text):
+                return piece.value
+            if isinstance(piece, llm_generation.Piece_Thought):
+                self._thought += piece.value
+        return None
+
+    def next_piece(self) -> llm_generation.Piece | None:
+        if not self._pieces:
             self.running = False
             return None
-        word = self._words.popleft()
-        self._read += word.encode()
-        self._on_tokens(word.encode())
-        return word
+        piece = self._pieces.popleft()
+        if isinstance(piece.value, str):
+            self._read += piece.value.encode()
+            self._on_tokens(piece.value.encode())
+        if isinstance(piece, llm_generation.Piece_Thought):
+            self._reasoning_tokens = len(self._read)
+        return piece
 
     def rest(self) -> str:
         return "".join(iter(self.next, None))
 
     def cancel(self) -> None:
         self.running = False
-        if self._words:
+        if self._pieces:
             self._reason = FinishReason.CANCELLED
 
     def finish_reason(self) -> FinishReason:
@@ -145,6 +194,13 @@ class Generation(Resource):
 
     def usage(self) -> llm_types.Usage:
         return llm_types.Usage(self._prompt_length, len(self._read))
+
+    def reasoning_token_count(self) -> int:
+        return self._reasoning_tokens
+
+    def take_thought(self) -> str:
+        thought, self._thought = self._thought, ""
+        return thought
 
     def tool_calls(self) -> list[llm_types.ToolCall]:
         return [llm_types.ToolCall(c.id, c.name, json.dumps(c.arguments)) for c in self._calls]

@@ -92,7 +92,7 @@ def shutting_down() -> InferenceError:
 
 
 def _check_generation(request: GenerateRequest) -> None:
-    prompt, options = request.prompt, request.options
+    options = request.options
     _check_sampling(options)
     _check_phrases("stop strings", options.stop, MAX_STOPS)
     _check_phrases("banned words", options.banned_words, MAX_BANNED_WORDS)
@@ -102,10 +102,6 @@ def _check_generation(request: GenerateRequest) -> None:
         case Choices(choices):
             _within("the number of choices", len(choices), 1, MAX_CHOICES)
             _check_bytes("the list of choices", choices, MAX_CONSTRAINT_BYTES)
-    if options.constraint and options.stop:
-        raise _invalid("a stop string could cut a constrained answer short; give only one of them")
-    if options.constraint and isinstance(prompt, Chat) and prompt.may_call_tools:
-        raise _invalid("an answer cannot both follow a constraint and call tools; give only one")
 
 
 def check_prompt(prompt: Prompt) -> int:

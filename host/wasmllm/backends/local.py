@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from wasmllm.backends.checks import shutting_down
+from wasmllm.backends.prompts import with_settings
 from wasmllm.backends.worker import Worker
 from wasmllm.calls import Call
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.engine.messages import HEARTBEAT_SECONDS, Load
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Chat, GenerateRequest, Message, ModelStatus, Request, Result, Text
+from wasmllm.inference import ModelStatus, Request, Result
 from wasmllm.machine import usable_memory
 from wasmllm.store.catalog import Catalog, ModelSource
 
@@ -105,10 +106,7 @@ class LocalBackend:
 
     def submit(self, request: Request[Result]) -> Call[Result]:
         """The call is counted before the lock is let go, so its model cannot be taken for idle."""
-        match request:
-            case GenerateRequest(prompt=Text(text)):
-                if self._config.model(request.model).prompt_format == "chat":
-                    request = replace(request, prompt=Chat((Message("user", (text,)),)))
+        request = with_settings(request, self._config.model(request.model))
         with self._lock:
             if (entry := self._by_name.get(request.model)) and (worker := entry.live):
                 return worker.submit(request)
@@ -193,6 +191,9 @@ def _worker_settings(settings: ModelSettings) -> ModelSettings:
         path=None,
         hub=None,
         prompt_format="raw",
+        thinking=None,
+        thinking_budget=None,
+        template_arguments=None,
         preload=False,
         dtype=settings.precision.dtype,
     )

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from wasmllm.backends.checks import MAX_MESSAGES, template_arguments
 from wasmllm.config.models import ModelSettings
@@ -15,32 +16,31 @@ def with_settings(
     request: Request[Result], settings: ModelSettings, default_format: str = "raw"
 ) -> Request[Result]:
     """Applies `prompt_format`, and fills in what a chat leaves to the model's settings."""
-    if not isinstance(request, GenerateRequest | TokenizeRequest):
-        return request
-    prompt = request.prompt
-    if isinstance(request, GenerateRequest) and isinstance(prompt, Text):
-        is_chat = (settings.prompt_format or default_format) == "chat"
-        prompt = as_chat(prompt.text) if is_chat else prompt
-    if not isinstance(prompt, Chat):
-        return request
-    if isinstance(request, GenerateRequest) and request.options.thinking_budget is None:
-        options = replace(request.options, thinking_budget=settings.thinking_budget)
-        request = replace(request, options=options)
-    return replace(request, prompt=_with_defaults(prompt, settings))
+    changes: dict[str, Any] = {}
+    match request:
+        case GenerateRequest(prompt=prompt, options=options):
+            if isinstance(prompt, Text) and (settings.prompt_format or default_format) == "chat":
+                prompt = as_chat(prompt.text)
+            if isinstance(prompt, Chat):
+                changes["prompt"] = _with_defaults(prompt, settings)
+                if options.thinking_budget is None:
+                    changes["options"] = replace(options, thinking_budget=settings.thinking_budget)
+        case TokenizeRequest(prompt=Chat() as chat):
+            changes["prompt"] = _with_defaults(chat, settings)
+    return replace(request, **changes) if changes else request
 
 
 def as_chat(text: str) -> Chat:
     """The messages of a prompt in Llama 2's form. Any other text is one message from the user."""
     before, *turns = text.split(_INSTRUCTION_START, MAX_MESSAGES // 2 - 1)
     system, before = _split_system(before)
-    if _bare(before) or not (turns or system):
+    if not system and (_bare(before) or not turns):
         return Chat((Message("user", (text,)),))
-    said = [("system", system)]
+    if not system:
+        system, turns[0] = _split_system(turns[0])
+    said = [("system", system), ("user", _bare(before))]
     for turn in turns:
         question, _, answer = turn.partition(_INSTRUCTION_END)
-        if len(said) == 1 and not system:
-            system, question = _split_system(question)
-            said = [("system", system)]
         said += [("user", _bare(question)), ("assistant", _bare(answer))]
     messages: list[Message] = []
     for role, words in said:
@@ -49,7 +49,8 @@ def as_chat(text: str) -> Chat:
         elif words:
             messages.append(Message(role, (words,)))
     if not any(message.role == "user" for message in messages):
-        return Chat((Message("user", (system or text,)),))
+        parts = tuple(part for message in messages for part in message.content)
+        return Chat((Message("user", parts or (text,)),))
     return Chat(tuple(messages), continue_final_message=messages[-1].role == "assistant")
 
 

@@ -1,21 +1,16 @@
 """One generation: how each token is to be chosen, and then its text, and perhaps the end."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from wasmllm.engine.answer import AnswerWriter
 from wasmllm.engine.banned_words import BannedWords
-from wasmllm.engine.detokenizer import Detokenizer
-from wasmllm.engine.stops import StopFinder
+from wasmllm.engine.thought import Thought
 from wasmllm.inference import Candidate, Chunk, FinishReason, Options, TokenLogprob, ToolCall
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners.protocol import Pick, Picked, Sampling
 from wasmllm.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from wasmllm.engine.grammar import Grammar
-    from wasmllm.engine.tool_calls import ToolCalls
 
 
 def describe(tokenizer: Tokenizer, picked: Picked) -> tuple[Candidate, ...]:
@@ -30,11 +25,10 @@ class Continuation:
         self,
         model: GeneratorModel,
         options: Options,
+        answer: AnswerWriter,
         *,
         max_tokens: int,
-        continues_text: bool,
-        grammar: "Grammar | None" = None,
-        tools: "ToolCalls | None" = None,
+        thought: Thought | None = None,
         banned: BannedWords | None = None,
     ) -> None:
         self._model = model
@@ -44,10 +38,8 @@ class Continuation:
         self._counts: Counter[int] = Counter()
         bias = dict(options.logit_bias)
         self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
-        self._detokenizer = Detokenizer(model.tokenizer, continues_text=continues_text)
-        self._stops = StopFinder(options.stop)
-        self._grammar = grammar
-        self._tools = tools
+        self._answer = answer
+        self._thought = thought
         self._banned = banned
         self.max_tokens = max_tokens
         self.generated = 0
@@ -55,14 +47,23 @@ class Continuation:
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        return self._tools.calls() if self._tools else ()
+        return self._answer.tool_calls
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._thought.tokens if self._thought else 0
 
     def ask(self, row: int, history: list[int]) -> Pick:
         """For the token after `history`. It draws once a token, whatever the batch."""
         draw = self._random.random() if self._random else None
-        rules = self._grammar, self._tools
-        allowed = [mask for rule in rules if rule and (mask := rule.allowed())]
-        banned = list(self._banned.ruled_out()) if self._banned else ()
+        thought = self._thought
+        if thought and thought.forced is not None:
+            return Pick(row, thought.forced, self._options.logprobs)
+        mask = None if thought and thought.is_inside else self._answer.allowed()
+        allowed = [thought.widen(mask) if thought else mask] if mask else []
+        banned = list(self._banned.ruled_out()) if self._banned else []
+        if thought and (ids := thought.ruled_out()):
+            banned.append(np.array(ids, np.intp))
         sampling = Sampling(self._options, self._bias, history, self._counts, draw, allowed, banned)
         return Pick(row, sampling, self._options.logprobs)
 
@@ -70,33 +71,22 @@ class Continuation:
         token = picked.tokens[0]
         self._counts[token] += 1
         self.generated += 1
+        if self._banned:
+            self._banned.accept(token)
         text = self._write(token)
-        if not picked.logprobs:
-            return Chunk(text, (token,))
-        chosen, *others = describe(self._model.tokenizer, picked)
-        return Chunk(text, (token,), (TokenLogprob(chosen, tuple(others)),))
+        logprobs: tuple[TokenLogprob, ...] = ()
+        if picked.logprobs:
+            chosen, *others = describe(self._model.tokenizer, picked)
+            logprobs = (TokenLogprob(chosen, tuple(others)),)
+        thought = self._thought.take_text() if self._thought else ""
+        return Chunk(text, (token,), logprobs, thought, self._answer.take_pieces())
 
     def _write(self, token: int) -> str:
-        text = "" if token in self._model.end_tokens else self._accept(token)
-        calling = self._tools is not None and self._tools.calling
-        pending = "" if calling else self._detokenizer.pending
-        self.finish_reason = self._ending(token, calling)
-        if self.finish_reason or self._stops.would_stop(text + pending.rstrip("\ufffd")):
-            text += (self._tools.flush() if self._tools else "") + pending
-        visible, stopped = self._stops.push(text)
-        if stopped is not None:
-            self.finish_reason = FinishReason.STOP
-        return visible + self._stops.flush() if self.finish_reason else visible
-
-    def _accept(self, token: int) -> str:
-        for rule in (self._grammar, self._banned):
-            if rule is not None:
-                rule.accept(token)
-        text = self._detokenizer.push(token)
-        return self._tools.push(token, text) if self._tools else text
-
-    def _ending(self, token: int, calling: bool) -> FinishReason | None:
-        grammar = self._grammar or self._tools
-        if token in self._model.end_tokens or (grammar is not None and grammar.finished):
-            return FinishReason.TOOL_CALLS if calling else FinishReason.STOP
-        return FinishReason.LENGTH if self.generated == self.max_tokens else None
+        is_last, answer = self.generated == self.max_tokens, self._answer
+        tokens = self._thought.push(token, is_last) if self._thought else [token]
+        text = ""
+        for count, each in enumerate(tokens, 1):
+            if not answer.finish_reason:
+                text += answer.push(each, is_last and count == len(tokens))
+        self.finish_reason = answer.finish_reason or (FinishReason.LENGTH if is_last else None)
+        return text

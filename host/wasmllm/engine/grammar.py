@@ -1,25 +1,17 @@
 """Constraints, compiled by llguidance into a mask for each token."""
 
+import copy
 import json
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from wasmllm.engine.schemas import MAX_PROBLEM_CHARACTERS, json_rule
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Choices, Constraint, JsonSchema, Regex
+from wasmllm.inference import Choices, Constraint, JsonSchema, Regex, Tool
 from wasmllm.models.generator import GeneratorModel
-
-# Laid over a schema's own. Free white space lets a small model pad for ever, and the lenient
-# modes would let through text that does not validate.
-_JSON_OPTIONS = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "coerce_one_of": False,
-    "lenient": False,
-}
-_MAX_PROBLEM_CHARACTERS = 400
+from wasmllm.text.tools import ToolSyntax
 
 
 def load_vocabulary(model: GeneratorModel) -> LLTokenizer:
@@ -56,34 +48,47 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_rule(schema: str, what: str) -> str:
-    """The body of a rule that matches a JSON Schema."""
-    try:
-        parsed: Any = json.loads(schema)
-        parsed = {} if parsed is True else parsed
-        if not isinstance(parsed, dict):
-            raise ValueError("it must be an object")
-        return "%json " + json.dumps(parsed | {"x-guidance": _JSON_OPTIONS}, allow_nan=False)
-    except (ValueError, RecursionError) as error:
-        raise InferenceError(
-            ErrorKind.INVALID_INPUT, f"{what} is not a JSON Schema ({error}); correct it"
-        ) from None
-
-
 def constraint_source(constraint: Constraint) -> str:
     match constraint:
-        case JsonSchema(schema):
-            return f"start: {json_rule(schema, 'the schema')}"
+        case JsonSchema(schema, strict):
+            return f"start: {json_rule(schema, 'the schema', strict=strict)}"
         case Regex(pattern):
             return LLMatcher.grammar_from_regex(pattern)
         case Choices(choices):
             return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
 
 
+def calls_source(
+    tools: Sequence[Tool], syntax: ToolSyntax, markers: Mapping[str, int], limit: int
+) -> str:
+    """Up to `limit` calls. `markers` has the ids of the special tokens that the syntax names."""
+
+    def fixed(text: str) -> str:
+        pieces = split_at_markers(text, markers)
+        return " ".join(f"<[{markers[p]}]>" if p in markers else literal(p) for p in pieces)
+
+    more = f"({fixed(syntax.separator or '')} call){{0,{limit - 1}}}" if limit > 1 else ""
+    calls = [f"{fixed(tool.name + syntax.middle)} arguments_{n}" for n, tool in enumerate(tools)]
+    rules = [f"start: {fixed(syntax.opening)} call {more} {fixed(syntax.closing)}"]
+    rules.append(f"call: {' | '.join(calls)}")
+    for index, tool in enumerate(tools):
+        what = f"the schema of the tool `{tool.name}`"
+        rule = json_rule(tool.parameters, what, strict=tool.strict, for_tool=True)
+        rules.append(f"arguments_{index}: {rule}")
+    return "\n".join(rules)
+
+
+def split_at_markers(text: str, markers: Collection[str]) -> list[str]:
+    """The special tokens in a text, and the plain text between them."""
+    pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+    return [piece for piece in pieces if piece]
+
+
 class Grammar:
     """One request's place in its grammar."""
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
+        self._vocabulary = vocabulary
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
         self._check()
@@ -106,9 +111,19 @@ class Grammar:
         ids = list(tokens)
         return self._matcher.validate_tokens(ids) == len(ids) and self._matcher.consume_tokens(ids)
 
+    def fits_after(self, text: str) -> bool:
+        """Accept the text, and tell whether all so far is a whole match."""
+        is_taken = not text or self.try_accept(self._vocabulary.greedy_tokenize(text))
+        return is_taken and self._matcher.is_accepting()
+
+    def copy(self) -> "Grammar":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
     def _check(self) -> None:
         if self._matcher.is_error():
-            problem = " ".join(self._matcher.get_error().split())[:_MAX_PROBLEM_CHARACTERS]
+            problem = " ".join(self._matcher.get_error().split())[:MAX_PROBLEM_CHARACTERS]
             raise InferenceError(
                 ErrorKind.INVALID_INPUT,
                 f"the constraint cannot be enforced ({problem}); correct or simplify it",

@@ -3,11 +3,13 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from wasmllm.engine.answer import AnswerWriter
 from wasmllm.engine.banned_words import BannedWords, Spellings
 from wasmllm.engine.continuation import Continuation
 from wasmllm.engine.jobs import Answers, GenerateJob, Job, QueryJob
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.engine.speculation import PromptLookup
+from wasmllm.engine.thought import Thought
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, EvaluateRequest, GenerateRequest, Prompt, Tokens, Usage
 from wasmllm.models.generator import GeneratorModel, PreparedPrompt
@@ -36,16 +38,28 @@ class Intake:
         room = self._limits.max_total_tokens - len(prompt.tokens)
         grammar, tools = self._grammar(request), self._tools(request.prompt)
         only_special = self._model.tokenizer.special_ids.issuperset(prompt.tokens)
-        follows_text = not (only_special or isinstance(request.prompt, Chat))
+        follows_text = not only_special
+        if isinstance(request.prompt, Chat):
+            follows_text = request.prompt.continue_final_message
         banned = options.banned_words
-        output = Continuation(
+        answer = AnswerWriter(
             self._model,
-            options,
-            max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+            options.stop,
             # A grammar sees a leading space, so the text must keep it.
             continues_text=follows_text or grammar is not None,
             grammar=grammar,
             tools=tools,
+        )
+        thought = None
+        if prompt.thinking:
+            budget = options.thinking_budget
+            thought = Thought(self._model, prompt.thinking, budget, answer.is_bound)
+        output = Continuation(
+            self._model,
+            options,
+            answer,
+            max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
+            thought=thought,
             banned=BannedWords(banned, self._spellings) if banned else None,
         )
         return GenerateJob(

@@ -54,7 +54,7 @@ class GenerateJob(Job):
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.prompt_tokens, self.output.generated)
+        return Usage(self.prompt_tokens, self.output.generated, self.output.reasoning_tokens)
 
     def draft(self, limit: int) -> list[int]:
         if self.lookup is None:

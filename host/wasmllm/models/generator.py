@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.inference import Chat, Image, Prompt, Text, Tokens
 from wasmllm.runners.protocol import Attachment, Runner, SourceText
 from wasmllm.store.directory import ModelDirectory
+from wasmllm.text.thinking import Thinking
 from wasmllm.text.tokenizer import Tokenizer, check_ids
 from wasmllm.text.tools import ToolSyntax
 
@@ -31,6 +32,7 @@ class PreparedPrompt:
     length: int
     """What usage and the input limit count: for an encoder-decoder, the source's tokens."""
     image_tokens: int = 0
+    thinking: Thinking | None = None
 
 
 class GeneratorModel:
@@ -57,7 +59,7 @@ class GeneratorModel:
 
     @property
     def tool_syntax(self) -> ToolSyntax:
-        """How this model writes one call. Raises `unsupported` if it has no chat template."""
+        """How this model writes calls. Raises `unsupported` if it has no chat template."""
         return self._chat.tool_syntax
 
     def prepare(self, prompt: Prompt) -> PreparedPrompt:
@@ -82,17 +84,20 @@ class GeneratorModel:
     def _from_chat(self, chat: Chat) -> PreparedPrompt:
         parts = (part for message in chat.messages for part in message.content)
         images = [part.data for part in parts if isinstance(part, Image)]
-        if not images:
-            return self._from_tokens(self._chat.encode(self._chat.render(chat)))
-        if self._image_reader is None:
+        if images and self._image_reader is None:
             raise InferenceError(
                 ErrorKind.UNSUPPORTED,
                 "this model does not take images; send text, or use a SmolVLM or Idefics3 model",
             )
-        text, pictures = self._image_reader.read(self._chat.render(chat), images)
+        rendering = self._chat.render(chat)
+        if not images or self._image_reader is None:
+            prepared = self._from_tokens(self._chat.encode(rendering.text))
+            return replace(prepared, thinking=rendering.thinking)
+        text, pictures = self._image_reader.read(rendering.text, images)
         tokens = self._from_tokens(self._chat.encode(text)).tokens
         attachment = self._image_reader.attach(tokens, pictures)
-        return PreparedPrompt(tokens, attachment, len(tokens), len(attachment.positions))
+        image_tokens = len(attachment.positions)
+        return PreparedPrompt(tokens, attachment, len(tokens), image_tokens, rendering.thinking)
 
     def _from_tokens(self, ids: Sequence[int]) -> PreparedPrompt:
         if not ids:
@@ -112,9 +117,10 @@ class GeneratorModel:
 
 
 def _texts(chat: Chat) -> Iterator[str]:
+    yield chat.template_arguments
     for message in chat.messages:
         yield from (part for part in message.content if isinstance(part, str))
-        yield from (message.role, message.tool_call_id or "")
+        yield from (message.role, message.tool_call_id or "", message.thought)
         for call in message.tool_calls:
             yield from (call.id, call.name, call.arguments)
     for tool in chat.tools:

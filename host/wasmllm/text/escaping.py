@@ -16,7 +16,9 @@ from wasmllm.text.tokenizer import Tokenizer
 _ESCAPE = "\ufdd0"
 _MARK = _ESCAPE + "\ufdd1"
 _ESCAPED = re.compile(f"{_ESCAPE}(?:\ufdd1|({_ESCAPE}))")
-_REASONING_TAGS = ("<think>", "</think>")
+
+END_OF_PROMPT = f"\ufdd1{_ESCAPE}\ufdd2"
+"""Marks a place in a rendering. No escaped text can hold it."""
 
 
 class Escaper:
@@ -32,20 +34,15 @@ class Escaper:
         self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
         self._longest = max(map(len, texts), default=0)
 
-    def escape(self, text: str, *, reasoning: bool = False) -> str:
-        """With `reasoning`, a model's own <think> tags are left for its template to find."""
+    def escape(self, text: str) -> str:
         text = text.replace(_ESCAPE, _ESCAPE * 2)
-        cuts = {
-            match.start() + 1
-            for match in self._control.finditer(text)
-            if not (reasoning and text.startswith(_REASONING_TAGS, match.start()))
-        }
+        cuts = {match.start() + 1 for match in self._control.finditer(text)}
         # What follows the text could complete a token that it only begins.
         tail = text.rstrip()
         last = range(max(0, len(tail) - self._longest), len(tail))
         cuts.update(start + 1 for start in last if tail[start:] in self._beginnings)
         # Some templates write names and keys as tags.
-        if any(self._control.match(f"{bracket}{text}>") for bracket in ("<", "</")):
+        if any(self._control.match(tag) for tag in (f"<{text}>", f"</{text}>", f"<|{text}|>")):
             cuts.add(0)
         edges = itertools.pairwise([0, *sorted(cuts), len(text)])
         return _MARK.join(text[start:end] for start, end in edges)

@@ -1,6 +1,5 @@
 """A model's chat template, run in Jinja's sandbox with the names that transformers provides."""
 
-import json
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.store.files import is_present, read_text
 from wasmllm.text.tokenizer import Tokenizer
+from wasmllm.text.verbatim import to_json
 
 _SHOWN_REASON_LENGTH = 300
 
@@ -31,10 +31,12 @@ class ChatTemplate:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         environment.globals.update(
             tokenizer.named_tokens, raise_exception=_refuse, strftime_now=_format_now
         )
+        self.own_names = {"messages", "tools", "add_generation_prompt", *environment.globals}
+        """What no template argument may replace."""
         try:
             sources = _find_sources(directory, tokenizer)
             if "default" not in sources:
@@ -43,6 +45,7 @@ class ChatTemplate:
                     "this model has no chat template; send it a plain prompt, or use an "
                     "instruction-tuned model",
                 )
+            self.source = sources["default"]
             self._plain = environment.from_string(sources["default"])
             for_tools = sources.get("tool_use")
             self._for_tools = environment.from_string(for_tools) if for_tools else self._plain
@@ -90,19 +93,6 @@ def _find_sources(directory: ModelDirectory, tokenizer: Tokenizer) -> dict[str, 
                 entries = (entry for entry in named if isinstance(entry, dict))
                 return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
     return {}
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,11 +1,13 @@
-"""How a model writes a tool call, and what to tell a model whose template knows no tools."""
+"""How a model writes tool calls, and what to tell a model whose template leaves them out."""
 
 import itertools
-import json
 import operator
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from wasmllm.text.verbatim import to_json
 
 Turn = dict[str, Any]
 """A message as chat templates expect it."""
@@ -13,14 +15,38 @@ Turn = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ToolSyntax:
-    """One call is `opening`, then `{"name": ..., arguments_key: {...}}`, then `closing`."""
+    """`opening` name `middle` arguments, then `separator` and the next name, or `closing`."""
 
     opening: str
+    middle: str
     closing: str
-    arguments_key: str
+    separator: str | None = None
+    """None where an answer holds one call at most."""
+    heralds: tuple[str, ...] = ()
+    """Other marks with which the model announces a call, in place of the one in `opening`."""
+
+    def write(self, calls: Sequence[dict[str, Any]]) -> str:
+        functions = (call["function"] for call in calls)
+        written = (f"{f['name']}{self.middle}{to_json(f['arguments'])}" for f in functions)
+        return self.opening + (self.separator or "").join(written) + self.closing
 
 
-DESCRIBED_SYNTAX = ToolSyntax("<tool_call>\n", "\n</tool_call>", "arguments")
+_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+TAGGED_SYNTAX = ToolSyntax(
+    f"<tool_call>\n{_NAME}",
+    _ARGUMENTS,
+    "}\n</tool_call>",
+    f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
+)
+"""That of Qwen and SmolLM3, and the one described to a model that has none of its own."""
+GRANITE_SYNTAX = ToolSyntax(f"<|tool_call|>[{_NAME}", _ARGUMENTS, "}]", f"}}, {_NAME}")
+PHI_SYNTAX = ToolSyntax(f"<|tool_call|>[{_NAME}", _ARGUMENTS, "}]<|/tool_call|>", f"}}, {_NAME}")
+
+PROBE_NAME, PROBE_ARGUMENTS, PROBE_ID = "probe_tool", '{"a": 1}', "probecall"
+_PROBE_CALL = re.compile(rf'{PROBE_NAME}([^\w.-].*?)\{{\s*"a":\s*1\s*\}}', re.DOTALL)
+# A template shows the id of a past call, but a model need not make one up.
+_WRITTEN_ID = re.compile(rf',\s*"id":\s*"{PROBE_ID}"|"id":\s*"{PROBE_ID}",\s*|\[\w+\]{PROBE_ID}')
+_PLAIN_TAG = re.compile(r"<(?=/?tool_(?:call|response)>)")
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -35,23 +61,76 @@ To call one, reply in exactly this form:
 
 
 def read_syntax(
-    with_call: str, with_text: str, name: str, ends: Iterable[str]
+    with_text: str, with_call: str, with_calls: str, ends: Collection[str]
 ) -> ToolSyntax | None:
-    """Learn from two conversations that differ in whether the answer calls the tool `name`."""
-    answer = with_call[_shared_length(with_call, with_text) :]
-    for start in (index for index, character in enumerate(answer) if character == "{"):
-        try:
-            call, end = json.JSONDecoder().raw_decode(answer, start)
-        except ValueError:
+    """Learn from conversations that end in a text, in the probe's call, and in that call twice."""
+    start = _shared_length(with_call, with_text)
+    if unfinished := re.search(r"<[^<>\s]*\Z", with_call[:start]):
+        start = unfinished.start()
+    match _PROBE_CALL.split(_WRITTEN_ID.sub("", with_call[start:])):
+        case [opening, middle, after] if "probe" not in opening + middle + after:
+            cuts = [after.index(text) for text in ends if text in after]
+            shared = _shared_length(after[::-1], with_text[::-1])
+            closing = after[: min(cuts, default=len(after) - shared)]
+        case _:
+            return None
+    separator = None
+    match _PROBE_CALL.split(_WRITTEN_ID.sub("", with_calls[start:])):
+        case [_, first, between, second, _] if first == second == middle:
+            separator = None if any(text in between for text in ends) else between
+    return ToolSyntax(opening.lstrip(), middle, closing.rstrip(), separator)
+
+
+def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """For a template that refuses several calls at once: each comes just before its result."""
+    spread: list[Turn] = []
+    waiting: list[Turn] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            spread += reversed(waiting)
+            calls = turn.get("tool_calls", ())
+            alone = [{**turn, "content": [text_part("")], "tool_calls": [call]} for call in calls]
+            waiting = alone[:0:-1]
+            spread.append({**turn, "tool_calls": calls[:1]} if calls else turn)
             continue
-        keys = [key for key, value in call.items() if isinstance(value, dict)]
-        if call.get("name") == name and len(keys) == 1:
-            closing = answer[end:]
-            shared = _shared_length(closing[::-1], with_text[::-1])
-            cuts = [closing.index(text) for text in ends if text in closing]
-            closing = closing[: min(cuts, default=len(closing) - shared)]
-            return ToolSyntax(answer[:start].lstrip(), closing.rstrip(), keys[0])
-    return None
+        if waiting and spread[-1]["role"] == "tool":
+            spread.append(waiting.pop())
+        spread.append(turn)
+    return spread + waiting[::-1]
+
+
+def in_order_of_calls(turns: list[Turn]) -> list[Turn]:
+    """Most templates show no ids, so a model can match a result to its call only by its place."""
+    places: dict[str, int] = {}
+    keyed, run = [], 0
+    for turn in turns:
+        if turn["role"] != "tool":
+            run += 1
+            places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
+        place = places.get(turn.get("tool_call_id", ""), len(places))
+        keyed.append(((run, place if turn["role"] == "tool" else -1), turn))
+    return [turn for _, turn in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def calls_as_text(turns: list[Turn], syntax: ToolSyntax) -> list[Turn]:
+    """For a template that ignores `tool_calls`."""
+    written = []
+    for turn in turns:
+        turn = dict(turn)
+        if calls := turn.pop("tool_calls", ()):
+            said = [part for part in turn["content"] if part.get("text") != ""]
+            turn["content"] = [*said, text_part(syntax.write(calls))]
+        written.append(turn)
+    return written
+
+
+def tools_in_system_turn(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    """Phi's template finds the tools there, and makes a control token of each role."""
+    turns = [{**t, "role": "tool_response"} if t["role"] == "tool" else t for t in turns]
+    if not tools:
+        return turns
+    system, *rest = _led_by_system(turns, [text_part("You are a helpful assistant with tools.")])
+    return [{**system, "tools": to_json([tool["function"] for tool in tools])}, *rest]
 
 
 def describe_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
@@ -60,31 +139,40 @@ def describe_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]
     after_result = False
     for turn in turns:
         role, content = turn["role"], list(turn["content"])
-        for call in turn.get("tool_calls", ()):
-            written = _json(call["function"])
-            content.append(text_part(DESCRIBED_SYNTAX.opening + written + DESCRIBED_SYNTAX.closing))
         if role == "tool":
             content = [text_part("<tool_response>"), *content, text_part("</tool_response>")]
         if role != "assistant" and role != "system" and after_result:
             plain[-1]["content"] += content
+        elif role == "tool":
+            plain.append({"role": "user", "content": content})
         else:
-            plain.append({"role": "user" if role == "tool" else role, "content": content})
+            plain.append({**turn, "content": content})
         after_result = role == "tool"
     if tools:
-        listing = "\n".join(_json(tool["function"]) for tool in tools)
-        if plain[0]["role"] != "system":
-            plain.insert(0, {"role": "system", "content": []})
+        listing = "\n".join(to_json(tool["function"]) for tool in tools)
+        plain = _led_by_system(plain, [])
         plain[0]["content"].append(text_part(_INSTRUCTIONS.format(tools=listing)))
     return plain
+
+
+def without_plain_tags(turns: list[Turn]) -> list[Turn]:
+    """Where a tag is no control token, only another spelling tells a caller's from a real one."""
+
+    def respell(part: dict[str, str]) -> dict[str, str]:
+        return text_part(_PLAIN_TAG.sub("&lt;", part["text"])) if "text" in part else part
+
+    return [{**turn, "content": list(map(respell, turn["content"]))} for turn in turns]
 
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def _led_by_system(turns: list[Turn], content: list[dict[str, str]]) -> list[Turn]:
+    return (
+        turns if turns[0]["role"] == "system" else [{"role": "system", "content": content}, *turns]
+    )
+
+
 def _shared_length(first: str, second: str) -> int:
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

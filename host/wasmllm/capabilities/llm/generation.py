@@ -1,10 +1,12 @@
 """`wasmllm:llm/generation`: the host's loop, read by a guest."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from wasmllm.calls import Call, Deadline
-from wasmllm.capabilities.llm.access import Access
+from wasmllm.capabilities.llm.access import Access, size_of
 from wasmllm.capabilities.llm.options import OptionsBuilder
 from wasmllm.capabilities.llm.types import (
     TOKEN_BYTES,
@@ -14,7 +16,15 @@ from wasmllm.capabilities.llm.types import (
     usage_record,
 )
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import Chunk, GenerateRequest, Outcome, Prompt, TokenLogprob, ToolCall
+from wasmllm.inference import (
+    Chunk,
+    GenerateRequest,
+    Outcome,
+    Prompt,
+    TokenLogprob,
+    ToolCall,
+    ToolCallPiece,
+)
 from wasmllm.sandbox import Variant
 
 MAX_RUNNING = 256
@@ -44,31 +54,43 @@ class GenerationReader:
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._held_tokens, self._held_logprobs = access.guest.charge(), access.guest.charge()
+        self._pieces: deque[Variant] = deque()
+        self._first_pieces: dict[int, ToolCallPiece] = {}
+        self._thought: list[str] = []
+        self._held_thought = access.guest.charge()
 
     @property
     def running(self) -> bool:
         return self._generation is not None
 
     def next(self) -> str | None:
+        while (piece := self.next_piece()) is not None:
+            if piece.case == "text":
+                return str(piece.value)
+            if piece.case == "thought":
+                self._thought.append(piece.value)
+                self._held_thought.resize(self._held_thought.size + size_of([piece.value]))
+        return None
+
+    def next_piece(self) -> Variant | None:
         try:
-            while self._generation is not None:
+            while not self._pieces and self._generation is not None:
                 with self._access.waiting(self._timeout.remaining()) as deadline:
                     chunk = self._generation.read(deadline)
                 if chunk is None:
-                    break
-                self._record(chunk)
-                if chunk.text:
-                    return chunk.text
+                    self.cancel()
+                else:
+                    self._record(chunk)
         except InferenceError:
             self.cancel()
             raise
-        self.cancel()
-        return None
+        return self._pieces.popleft() if self._pieces else None
 
     def rest(self) -> str:
         return "".join(iter(self.next, None))
 
     def cancel(self) -> None:
+        self._pieces.clear()
         if self._generation is not None:
             generation, self._generation, self._on_tokens = self._generation, None, None
             with self._at_end:
@@ -80,8 +102,16 @@ class GenerationReader:
     def usage(self) -> dict[str, int] | None:
         return usage_record(self._outcome.usage) if self._outcome else None
 
+    def reasoning_token_count(self) -> int | None:
+        return self._outcome.usage.reasoning_tokens if self._outcome else None
+
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self._outcome.tool_calls if self._outcome else ()
+
+    def take_thought(self) -> str:
+        taken, self._thought = self._thought, []
+        self._held_thought.close()
+        return "".join(taken)
 
     def take_tokens(self) -> list[int]:
         taken, self._tokens = self._tokens, []
@@ -95,10 +125,16 @@ class GenerationReader:
 
     def close(self) -> None:
         self.cancel()
+        self.take_thought()
         self.take_tokens()
         self.take_logprobs()
 
     def _record(self, chunk: Chunk) -> None:
+        said = {"thought": chunk.thought, "text": chunk.text}
+        self._pieces += (Variant(case, text) for case, text in said.items() if text)
+        for piece in chunk.calls:
+            first = self._first_pieces.setdefault(piece.index, replace(piece, arguments=""))
+            self._pieces.append(Variant("tool-call", replace(first, arguments=piece.arguments)))
         self._tokens += chunk.tokens
         self._held_tokens.resize(TOKEN_BYTES * len(self._tokens))
         if chunk.logprobs:

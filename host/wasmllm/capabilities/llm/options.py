@@ -74,6 +74,9 @@ class OptionsBuilder:
     def set_choices(self, choices: list[str]) -> None:
         self._set("constraint", Choices(tuple(choices)), size_of(choices))
 
+    def set_thinking_budget(self, count: int) -> None:
+        self._set("thinking_budget", count)
+
     def close(self) -> None:
         self._charge.close()
 

@@ -38,6 +38,11 @@ class _Draft:
     tool_call_id: str | None = None
     content: list[str | Image] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
+    thought: list[str] = field(default_factory=list)
+
+    def build(self) -> Message:
+        content, calls, thought = tuple(self.content), tuple(self.tool_calls), "".join(self.thought)
+        return Message(self.role, content, calls, self.tool_call_id, thought)
 
 
 class ChatBuilder:
@@ -45,7 +50,7 @@ class ChatBuilder:
         self._charge = access.guest.charge()
         self._drafts: list[_Draft] = []
         self._tools: list[Tool] = []
-        self._tool_choice: Literal["auto", "required", "none"] = "auto"
+        self._settings: dict[str, Any] = {}
 
     def add_message(self, role: str) -> None:
         self._keep(role)
@@ -77,22 +82,41 @@ class ChatBuilder:
         self._keep(call.id, call.name, call.arguments)
         draft.tool_calls.append(ToolCall(call.id, call.name, call.arguments))
 
+    def add_thought(self, text: str) -> None:
+        draft = self._last()
+        self._keep(text)
+        draft.thought.append(text)
+
     def add_tool(self, name: str, description: str, parameters: str) -> None:
         self._keep(name, description, parameters)
         self._tools.append(Tool(name, description, parameters))
 
+    def add_strict_tool(self, name: str, description: str, parameters: str) -> None:
+        self._keep(name, description, parameters)
+        self._tools.append(Tool(name, description, parameters, strict=True))
+
     def set_tool_choice(self, choice: Literal["auto", "required", "none"]) -> None:
-        self._tool_choice = choice
+        self._settings["tool_choice"] = choice
+
+    def set_parallel_tool_calls(self, allowed: bool) -> None:
+        self._settings["parallel_tool_calls"] = allowed
+
+    def set_thinking(self, enabled: bool) -> None:
+        self._settings["thinking"] = enabled
+
+    def set_template_arguments(self, arguments: str) -> None:
+        self._keep(arguments)
+        self._settings["template_arguments"] = arguments
+
+    def set_continue_final_message(self, enabled: bool) -> None:
+        self._settings["continue_final_message"] = enabled
 
     def close(self) -> None:
         self._charge.close()
 
     def build(self) -> Chat:
-        messages = tuple(
-            Message(draft.role, tuple(draft.content), tuple(draft.tool_calls), draft.tool_call_id)
-            for draft in self._drafts
-        )
-        return Chat(messages, tuple(self._tools), self._tool_choice)
+        messages = tuple(draft.build() for draft in self._drafts)
+        return Chat(messages, tuple(self._tools), **self._settings)
 
     def _last(self) -> _Draft:
         if not self._drafts:
@@ -133,7 +157,8 @@ def prompt_size(prompt: Prompt) -> int:
             return _PART_BYTES * len(messages) + size_of(
                 [
                     *(part.data if isinstance(part, Image) else part for part in parts),
-                    *(text for each in messages for text in (each.role, each.tool_call_id)),
+                    *(text for m in messages for text in (m.role, m.tool_call_id, m.thought)),
+                    prompt.template_arguments,
                     *(text for call in calls for text in astuple(call)),
                     *(text for tool in tools for text in astuple(tool)),
                 ]
