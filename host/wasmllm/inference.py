@@ -157,6 +157,8 @@ class Options:
     """Binds the answer: not the thought before it, nor tool calls in its place."""
     thinking_budget: int | None = None
     """A chat's thought is closed after this many tokens. They count toward `max_tokens` too."""
+    unchosen: frozenset[str] = field(default=frozenset(), compare=False)
+    """The options that an interface filled in. A server that lacks one is called without it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,52 +1,30 @@
 """OpenAI's own client against `wasmllm serve`. It checks each reply against its types."""
 
-import base64
-import io
 import json
 
 import numpy as np
 import openai
-import pydantic
 import pytest
-from PIL import Image
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
-from tests.models.tiny_vision import build_vision_model
-from tests.support.serving import model_server, tiny_models
+from tests.support.openai_client import THOUGHTFUL, Story, Switch, drawn
+from tests.support.remote import ANSWER
+from wasmllm.api.parameters import ChatParameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "chat", "temperature": 0, "max_tokens": 12}
-KEYS = """
-tenants.shop.api_keys = ["shop-key"]
-tenants.poor = { api_keys = ["poor-key"], tokens_per_minute = 30, models = ["chat"] }
-"""
-
-
-class Switch(pydantic.BaseModel):
-    on: bool
-
-
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("serve")
-    build_vision_model(directory / "eyes")
-    models = {**tiny_models(directory), "eyes": directory / "eyes"}
-    with (
-        model_server(directory, models, KEYS) as server,
-        openai.OpenAI(
-            base_url=f"{server.url}/v1",
-            api_key="shop-key",
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-            _strict_response_validation=True,
-        ) as client,
-    ):
-        yield client
 
 
 def test_models(client):
-    assert [model.id for model in client.models.list()] == ["chat", "embedder", "eyes", "reranker"]
+    assert [model.id for model in client.models.list()] == [
+        "chat",
+        "embedder",
+        "eyes",
+        "far",
+        "reranker",
+    ]
     assert client.models.retrieve("chat").id == "chat"
     assert [model.id for model in client.with_options(api_key="poor-key").models.list()] == ["chat"]
 
@@ -123,6 +101,132 @@ def test_a_tool_is_called_and_its_result_goes_back(client):
     assert after > before
 
 
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"tool_choice": {"type": "function", "function": {"name": "fan"}}},
+        {"tool_choice": "required", "parallel_tool_calls": False},
+    ],
+)
+def test_a_single_call_ends_the_answer_and_its_arguments_are_streamed(client, how):
+    tools = [openai.pydantic_function_tool(Story, name="fan")]
+    asked = {"model": "chat", "messages": HELLO, "tools": tools, "temperature": 0, **how}
+    whole = client.chat.completions.create(**asked)
+    [call] = whole.choices[0].message.tool_calls
+    exact = whole.usage.completion_tokens
+    chunks = list(client.chat.completions.create(stream=True, max_tokens=exact, **asked))
+    first, *rest = (piece for chunk in chunks for piece in chunk.choices[0].delta.tool_calls or ())
+    assert (first.type, first.function.name, bool(first.id)) == ("function", "fan", True)
+    assert {(piece.index, piece.id, piece.function.name) for piece in rest} == {(0, None, None)}
+    assert "".join(p.function.arguments for p in (first, *rest)) == call.function.arguments
+    assert chunks[-1].choices[0].finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("uniqueItems", {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}),
+        ("propertyNames", {"type": "object", "propertyNames": {"not": {"const": "a"}}}),
+        ("not", {"not": {"type": "null"}}),
+        ("pattern", {"type": "string", "pattern": "^(?=a).*$"}),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_only_under_strict(client, keyword, schema):
+    schema = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
+
+    def ways(strict):
+        function = {"name": "note", "parameters": schema, **strict}
+        yield {"tools": [{"type": "function", "function": function}]}, f"note.*{keyword}"
+        named = {"name": "note", "schema": schema, **strict}
+        yield {"response_format": {"type": "json_schema", "json_schema": named}}, keyword
+
+    for way, _ in ways({}):
+        assert client.chat.completions.create(messages=HELLO, **GREEDY, **way).choices
+    for way, words in ways({"strict": True}):
+        with pytest.raises(openai.BadRequestError, match=words):
+            client.chat.completions.create(messages=HELLO, **GREEDY, **way)
+
+
+def test_tools_with_a_schema_give_calls_or_an_answer_that_fits(client):
+    tools = [openai.pydantic_function_tool(Switch, name=name) for name in ("lamp", "fan")]
+    asked = {"model": "chat", "messages": HELLO, "tools": tools, "response_format": Switch}
+    message = client.chat.completions.parse(temperature=0, **asked).choices[0].message
+    assert message.tool_calls or isinstance(message.parsed, Switch)
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "fan"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    answer = client.chat.completions.parse(tool_choice=choice, parallel_tool_calls=False, **asked)
+    assert [call.function.name for call in answer.choices[0].message.tool_calls] == ["fan"]
+
+
+def test_a_call_that_was_cut_off_may_be_in_the_history(client):
+    function = {"name": "weather", "arguments": '{"city": "Ly'}
+    calls = [{"id": "a", "type": "function", "function": function}]
+    result = {"role": "tool", "tool_call_id": "a", "content": "not JSON"}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, result]
+    assert client.chat.completions.create(messages=messages, **GREEDY).usage.completion_tokens == 12
+
+
+def test_a_last_message_is_continued(client):
+    whole = client.chat.completions.create(messages=HELLO, **GREEDY).usage.prompt_tokens
+    messages = [*HELLO, {"role": "assistant", "content": "a"}]
+    more = {"continue_final_message": True, "add_generation_prompt": False}
+    rest = client.chat.completions.create(messages=messages, extra_body=more, **GREEDY)
+    assert rest.usage.prompt_tokens == whole + 1
+
+
+def test_thought_is_kept_apart(client, far):
+    far.script[:] = [THOUGHTFUL]
+    whole = client.chat.completions.create(model="far", messages=HELLO)
+    message = whole.choices[0].message
+    assert (message.reasoning_content, message.content) == ("Let me see", "It is so")
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 2
+    chunks = client.chat.completions.create(model="far", messages=[*HELLO, message], stream=True)
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "Let me see"
+    assert "".join(delta.get("content", "") for delta in deltas) == "It is so"
+    assert far.received[-1].body["messages"][1]["reasoning_content"] == "Let me see"
+
+
+@pytest.mark.parametrize(
+    ("asked", "arguments", "budget"),
+    [
+        ({}, None, None),
+        ({"reasoning_effort": "none"}, {"enable_thinking": False}, None),
+        ({"reasoning_effort": "low"}, {"enable_thinking": True}, 1024),
+        ({"reasoning_effort": "low", "thinking_token_budget": 7}, {"enable_thinking": True}, 7),
+        (
+            {"chat_template_kwargs": {"enable_thinking": False, "tone": "dry"}},
+            {"enable_thinking": False, "tone": "dry"},
+            None,
+        ),
+    ],
+)
+def test_the_switch_and_the_budget_reach_the_model(client, far, asked, arguments, budget):
+    far.script[:] = [ANSWER]
+    client.chat.completions.create(model="far", messages=HELLO, extra_body=asked)
+    sent = far.received[-1].body
+    assert (sent.get("chat_template_kwargs"), sent.get("thinking_token_budget")) == (
+        arguments,
+        budget,
+    )
+
+
+def test_every_parameter_of_openais_is_known_and_those_without_effect_change_nothing(client):
+    defined = set(CompletionCreateParamsStreaming.__annotations__)
+    assert defined <= set(ChatParameters.__struct_fields__)
+    idle = {"store": True, "metadata": {"a": "b"}, "verbosity": "low", "service_tier": "flex"}
+    idle |= {"user": "a", "reasoning_effort": "none", "parallel_tool_calls": True, "tools": []}
+    plain, laden = (
+        client.chat.completions.create(
+            extra_body=more | {"messages": HELLO, **GREEDY}, messages=[], model=""
+        )
+        for more in ({}, dict.fromkeys(defined) | idle)
+    )
+    assert plain.choices == laden.choices
+    with pytest.raises(openai.BadRequestError, match="web_search_options"):
+        client.chat.completions.create(messages=HELLO, web_search_options={}, **GREEDY)
+
+
 def test_an_image_changes_the_answer(client):
     def first_logprob(url):
         content = [
@@ -134,10 +238,6 @@ def test_an_image_changes_the_answer(client):
             model="eyes", messages=messages, max_tokens=1, temperature=0, logprobs=True
         )
         return answer.choices[0].logprobs.content[0].logprob
-
-    def drawn(colour):
-        Image.new("RGB", (32, 32), colour).save(file := io.BytesIO(), "PNG")
-        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     assert first_logprob(drawn("red")) != first_logprob(drawn("blue"))
     with pytest.raises(openai.BadRequestError, match="send the image itself"):

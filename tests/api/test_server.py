@@ -18,6 +18,7 @@ from tests.support.scripts import write_config
 from tests.support.server import eventually
 from tests.support.serving import model_server, tiny_models
 from wasmllm.api.parameters import ChatParameters, CompletionParameters
+from wasmllm.api.response_parameters import ResponseParameters
 
 ENDLESS = {"model": "chat", "prompt": "Once upon a time", "max_tokens": None, "temperature": 0}
 SHOP, OTHER = {"authorization": "Bearer shop-key"}, {"authorization": "bearer other-key-2"}
@@ -133,14 +134,17 @@ def test_an_odd_body(server, content, status):
     assert status == 200 or set(response.json()["error"]) == {"message", "type", "param", "code"}
 
 
-@settings(max_examples=200)
-@given(st.data(), st.sampled_from([ChatParameters, CompletionParameters]), JSON)
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from([ChatParameters, CompletionParameters, ResponseParameters]), JSON)
 def test_no_value_of_a_parameter_is_the_servers_fault(server, data, kind, value):
     name = data.draw(st.sampled_from([f for f in kind.__struct_fields__ if "max_" not in f]))
-    path, body = "/v1/completions", {"prompt": "a"}
+    path, body = "/v1/completions", {"prompt": "a", "max_tokens": 1}
     if kind is ChatParameters:
         path, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}
-    body |= {"model": "chat", "max_tokens": 1, name: value}
+        body["max_tokens"] = 1
+    if kind is ResponseParameters:
+        path, body = "/v1/responses", {"input": "a", "max_output_tokens": 1}
+    body |= {"model": "chat", name: value}
     assert server.client.post(path, json=body, headers=SHOP).status_code in (200, 400, 404)
 
 

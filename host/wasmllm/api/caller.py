@@ -24,6 +24,16 @@ _SHOWN_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
+class Stream:
+    """An event that has a `type` is sent under that name."""
+
+    events: Events
+    ending: bytes = b"data: [DONE]\n\n"
+    failing: Callable[[ApiError], Iterable[Json]] = lambda error: [error.body]
+    """The events that take the place of the rest."""
+
+
+@dataclass(frozen=True)
 class Caller:
     backend: Backend
     tenant: Tenant
@@ -82,4 +92,4 @@ class Caller:
 
 
 Route = Callable[[Caller], Awaitable[object]]
-"""Gives a whole answer, as anything that is written as JSON, or else `Events`."""
+"""Gives a whole answer, as anything that is written as JSON, or else a `Stream`."""

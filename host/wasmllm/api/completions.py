@@ -6,21 +6,39 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from wasmllm.api.caller import Caller, Events, Json
+from msgspec import UNSET
+
+from wasmllm.api.caller import Caller, Events, Json, Stream
 from wasmllm.api.parameters import ChatParameters, CompletionParameters
 from wasmllm.calls import Call, adrain
-from wasmllm.inference import Chunk, Completion, GenerateRequest, Outcome
-from wasmllm.wire.openai import CalledPiece, CallPiece, Choice, Delta, Logprobs, Token, TokenCounts
+from wasmllm.inference import (
+    Chunk,
+    Completion,
+    GenerateRequest,
+    Outcome,
+    TokenLogprob,
+    ToolCallPiece,
+)
+from wasmllm.wire.openai import (
+    CalledPiece,
+    CallPiece,
+    Choice,
+    Delta,
+    Logprobs,
+    Token,
+    TokenCounts,
+    TokenDetails,
+)
 
 Parameters = ChatParameters | CompletionParameters
 
 
-async def complete(caller: Caller) -> Json | Events:
+async def complete(caller: Caller) -> Json | Stream:
     parameters = caller.parse(CompletionParameters)
     return await _answer(caller, parameters, _TextShape(parameters))
 
 
-async def chat(caller: Caller) -> Json | Events:
+async def chat(caller: Caller) -> Json | Stream:
     parameters = caller.parse(ChatParameters)
     return await _answer(caller, parameters, _ChatShape(parameters))
 
@@ -32,16 +50,16 @@ class _TextShape:
         self._has_logprobs = parameters.logprobs is not None
         self._offset = 0
 
-    def whole(self, chunk: Chunk, outcome: Outcome) -> Choice:
-        return self.piece(chunk, is_first=True)
+    def whole(self, completion: Completion) -> Choice:
+        return self.piece(Chunk(completion.text, logprobs=completion.logprobs), is_first=True)
 
-    def last(self, outcome: Outcome, is_first: bool) -> Choice:
+    def last(self, is_first: bool) -> Choice:
         return Choice(text="")
 
     def piece(self, chunk: Chunk, is_first: bool) -> Choice:
         if not self._has_logprobs:
             return Choice(text=chunk.text)
-        entries, offsets = _tokens(chunk), []
+        entries, offsets = Token.all_of(chunk.logprobs), []
         self._offset = 0 if is_first else self._offset
         for entry in entries:
             offsets.append(self._offset)
@@ -65,36 +83,36 @@ class _ChatShape:
 
     def __init__(self, parameters: ChatParameters) -> None:
         self._has_logprobs = bool(parameters.logprobs)
-        self._most_calls = 1 if parameters.parallel_tool_calls is False else None
 
-    def whole(self, chunk: Chunk, outcome: Outcome) -> Choice:
-        calls = self._calls(outcome, numbered=False)
-        message = Delta("assistant", None if calls and not chunk.text else chunk.text, None, calls)
-        return Choice(message=message, logprobs=self._logprobs(chunk))
+    def whole(self, completion: Completion) -> Choice:
+        calls = [
+            CallPiece(None, call.id, "function", CalledPiece(call.name, call.arguments))
+            for call in completion.outcome.tool_calls
+        ]
+        text = None if calls and not completion.text else completion.text
+        message = Delta("assistant", text, None, calls or None, completion.thought or None)
+        return Choice(message=message, logprobs=self._logprobs(completion.logprobs))
 
-    def last(self, outcome: Outcome, is_first: bool) -> Choice:
-        delta = Delta("assistant", "") if is_first else Delta()
-        delta.tool_calls = self._calls(outcome, numbered=True)
-        return Choice(delta=delta)
+    def last(self, is_first: bool) -> Choice:
+        return Choice(delta=Delta("assistant", "") if is_first else Delta())
 
     def piece(self, chunk: Chunk, is_first: bool) -> Choice:
-        delta = Delta("assistant" if is_first else None, chunk.text)
-        return Choice(delta=delta, logprobs=self._logprobs(chunk))
+        delta = Delta(
+            role="assistant" if is_first else None,
+            content=UNSET if not chunk.text and (chunk.thought or chunk.calls) else chunk.text,
+            tool_calls=[*map(_call_piece, chunk.calls)] or None,
+            reasoning_content=chunk.thought or None,
+        )
+        return Choice(delta=delta, logprobs=self._logprobs(chunk.logprobs))
 
-    def _logprobs(self, chunk: Chunk) -> Logprobs | None:
-        return Logprobs(_tokens(chunk), refusal=None) if self._has_logprobs else None
-
-    def _calls(self, outcome: Outcome, numbered: bool) -> list[CallPiece] | None:
-        return [
-            CallPiece(i if numbered else None, c.id, "function", CalledPiece(c.name, c.arguments))
-            for i, c in enumerate(outcome.tool_calls[: self._most_calls])
-        ] or None
+    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Logprobs | None:
+        return Logprobs(Token.all_of(entries), refusal=None) if self._has_logprobs else None
 
 
 _Shape = _TextShape | _ChatShape
 
 
-async def _answer(caller: Caller, parameters: Parameters, shape: _Shape) -> Json | Events:
+async def _answer(caller: Caller, parameters: Parameters, shape: _Shape) -> Json | Stream:
     head = {
         "id": f"{shape.prefix}-{secrets.token_hex(12)}",
         "object": shape.piece_name if parameters.stream else shape.whole_name,
@@ -103,17 +121,14 @@ async def _answer(caller: Caller, parameters: Parameters, shape: _Shape) -> Json
     }
     calls = await caller.submit(_requests(caller, parameters))
     if parameters.stream:
-        return _stream(caller, calls, shape, head, parameters.streams_usage)
+        return Stream(_stream(caller, calls, shape, head, parameters.streams_usage))
     completions = [await adrain(call, caller.deadline) for call in calls]
     choices = await caller.off_the_loop(lambda: _whole(shape, completions))
     return {**head, "choices": choices, "usage": _usage(calls)}
 
 
 def _whole(shape: _Shape, completions: Sequence[Completion]) -> list[Choice]:
-    return [
-        _placed(shape.whole(Chunk(c.text, c.tokens, c.logprobs), c.outcome), index, c.outcome)
-        for index, c in enumerate(completions)
-    ]
+    return [_placed(shape.whole(c), index, c.outcome) for index, c in enumerate(completions)]
 
 
 async def _stream(
@@ -127,11 +142,10 @@ async def _stream(
             piece = partial(shape.piece, chunk, is_first)
             # A later choice has had time to pile up.
             choice = await caller.off_the_loop(piece) if len(chunk.logprobs) > 8 else piece()
-            # An empty piece is sent too: it tells the client that a tool call is being written.
             yield {**head, "choices": [_placed(choice, index)]}
             is_first = False
         outcome = call.close()
-        yield {**head, "choices": [_placed(shape.last(outcome, is_first), index, outcome)]}
+        yield {**head, "choices": [_placed(shape.last(is_first), index, outcome)]}
     if with_usage:
         yield {**head, "choices": [], "usage": _usage(calls)}
 
@@ -153,8 +167,10 @@ def _placed(choice: Choice, index: int, outcome: Outcome | None = None) -> Choic
 def _usage(calls: Sequence[Call[Outcome]]) -> TokenCounts:
     prompt = sum(call.usage.prompt_tokens for call in calls)
     generated = sum(call.usage.generated_tokens for call in calls)
-    return TokenCounts(prompt, generated, prompt + generated)
+    reasoning = sum(call.usage.reasoning_tokens for call in calls)
+    return TokenCounts(prompt, generated, prompt + generated, TokenDetails(reasoning))
 
 
-def _tokens(chunk: Chunk) -> list[Token]:
-    return [Token.of(entry.token, [*map(Token.of, entry.alternatives)]) for entry in chunk.logprobs]
+def _call_piece(piece: ToolCallPiece) -> CallPiece:
+    function = CalledPiece(piece.name or None, piece.arguments)
+    return CallPiece(piece.index, piece.id or None, "function" if piece.id else None, function)

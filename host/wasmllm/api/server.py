@@ -1,14 +1,14 @@
 """The ASGI app: who is asking, whether there is room, and a route's answer on the wire."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing, closing
 
 import anyio
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from wasmllm.api import completions, retrieval, spin
-from wasmllm.api.caller import Caller, Events, Route
+from wasmllm.api import completions, responses, retrieval, spin
+from wasmllm.api.caller import Caller, Json, Route, Stream
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Keys, Tenant
 from wasmllm.calls import Deadline
@@ -26,6 +26,7 @@ _ROUTES: Mapping[str, tuple[str, Route]] = {
     _ONE_MODEL: ("GET", retrieval.model),
     "/v1/completions": ("POST", completions.complete),
     "/v1/chat/completions": ("POST", completions.chat),
+    "/v1/responses": ("POST", responses.respond),
     "/v1/embeddings": ("POST", retrieval.embeddings),
     "/v1/rerank": ("POST", retrieval.rerank),
     "/v2/rerank": ("POST", retrieval.rerank),
@@ -70,14 +71,13 @@ class ModelServer:
                 )
                 return
             try:
-                if failure := await self._answer(client, route, tenant):
-                    await _fail(client, failure)
+                await self._answer(client, route, tenant)
             finally:
                 self._admission.leave(tenant.name)
 
-    async def _answer(self, client: Client, route: Route, tenant: Tenant) -> ApiError | None:
+    async def _answer(self, client: Client, route: Route, tenant: Tenant) -> None:
         seconds, backend = self._limits.request_timeout_seconds, self._service.backend
-        deadline = Deadline(seconds)
+        deadline, stream = Deadline(seconds), None
         client.on_leaving(deadline.expire)
         try:
             with anyio.fail_after(seconds + _GRACE_SECONDS):
@@ -87,38 +87,40 @@ class ModelServer:
                 )
                 with closing(caller):
                     answer = await route(caller)
-                    if isinstance(answer, AsyncGenerator):
-                        await _stream(client, answer)
+                    if isinstance(answer, Stream):
+                        await _stream(client, stream := answer)
                     else:
                         await _respond(client, answer)
         except BodyTooLarge as error:
             message = f"the body is over {error.limit_mib} MiB; split it"
-            return ApiError(413, "request_too_large", message)
+            failure = ApiError(413, "request_too_large", message)
         except ClientLeft:
-            return ApiError(400, "invalid_json", "the body is incomplete")
+            failure = ApiError(400, "invalid_json", "the body is incomplete")
         except TimeoutError:
             message = f"the request took over {seconds:g} s (`request_timeout_seconds`)"
-            return ApiError(408, "timeout", message)
+            failure = ApiError(408, "timeout", message)
         except anyio.get_cancelled_exc_class():
-            return ApiError(503, "overloaded", "the server is stopping; try another")
+            failure = ApiError(503, "overloaded", "the server is stopping; try another")
         except Exception as error:
-            return ApiError.of(error)
-        return None
+            failure = ApiError.of(error)
+        else:
+            return
+        await _fail(client, failure, stream)
 
 
-async def _stream(client: Client, events: Events) -> None:
+async def _stream(client: Client, stream: Stream) -> None:
     """The head waits for the first event, so that a refusal still gets its own status."""
-    async with aclosing(events):
+    async with aclosing(stream.events) as events:
         async for event in events:
             if client.has_left:
                 return
             if client.visit.status is None:
                 await client.begin(200, _STREAM_HEADERS)
             await client.write(_event(event))
-    await client.end(b"data: [DONE]\n\n")
+    await client.end(stream.ending)
 
 
-async def _fail(client: Client, error: ApiError) -> None:
+async def _fail(client: Client, error: ApiError, stream: Stream | None = None) -> None:
     visit = client.visit
     if client.has_left:
         visit.outcome = "abandoned"
@@ -128,8 +130,11 @@ async def _fail(client: Client, error: ApiError) -> None:
     if visit.status is None:
         await _respond(client, error.body, error.status, error.headers)
         return
+    if stream is None:
+        client.cut()
+        return
     with anyio.move_on_after(_GRACE_SECONDS) as grace:
-        await client.end(_event(error.body))
+        await client.end(b"".join(map(_event, stream.failing(error))))
     if grace.cancelled_caught:
         client.cut()
 
@@ -154,5 +159,6 @@ async def _respond(
     await client.respond(status, msgspec.json.encode(body), *encoded)
 
 
-def _event(event: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(event)
+def _event(event: Json) -> bytes:
+    name = f"event: {event['type']}\n".encode() if "type" in event else b""
+    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))

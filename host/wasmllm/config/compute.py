@@ -7,9 +7,18 @@ from msgspec import Meta
 
 from wasmllm.config.schema import Count, Seconds, Table
 
-ServerKind = Literal["standard", "vllm", "llama.cpp", "wasmllm"]
+ServerKind = Literal["standard", "vllm", "llama.cpp", "wasmllm", "ollama", "tgi"]
 SamplingOption = Literal[
-    "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed"
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "thinking",
+    "thinking_budget",
 ]
 _Share = Annotated[float, Meta(ge=0, le=1024)]
 

@@ -1,17 +1,29 @@
 """OpenAI's API. Unknown fields are skipped, and one that is `UNSET` is not written."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from wasmllm.inference import Candidate
+from wasmllm.inference import Candidate, TokenLogprob
 
 UNKNOWN_TOKEN = (1 << 32) - 1
 """The id of a candidate whose server does not tell ids."""
 
 _LEAST_LOGPROB = -9999.0
 """What OpenAI says for a token that cannot occur; JSON has no infinity."""
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORT_BUDGETS = {
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": 65536,
+    "max": 262144,
+}
+"""The tokens of thought that each `reasoning_effort` stands for here."""
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Row = TypeVar("Row")
@@ -51,12 +63,15 @@ class Turn(_Sparse):
     content: str | list[Part] | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
 
-class Function(Struct):
+class Function(_Sparse):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Offer(Struct):
@@ -67,10 +82,15 @@ class Offer(Struct):
 # In replies
 
 
+class TokenDetails(Struct):
+    reasoning_tokens: Count | None = None
+
+
 class TokenCounts(_Sparse):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     total_tokens: Count | None = None
+    completion_tokens_details: TokenDetails | None = None
 
 
 class Token(Struct):
@@ -84,6 +104,10 @@ class Token(Struct):
     def of(candidate: Candidate, others: "list[Token] | UnsetType" = UNSET) -> "Token":
         data, logprob = candidate.data, max(candidate.logprob, _LEAST_LOGPROB)
         return Token(data.decode(errors="replace"), logprob, candidate.id, list(data), others)
+
+    @staticmethod
+    def all_of(entries: Iterable[TokenLogprob]) -> "list[Token]":
+        return [Token.of(entry.token, [*map(Token.of, entry.alternatives)]) for entry in entries]
 
     def candidate(self) -> Candidate:
         data = self.token.encode() if self.bytes is None else bytes(self.bytes)
@@ -101,7 +125,7 @@ class Logprobs(_Sparse):
     text_offset: object = None
 
 
-class CalledPiece(Struct):
+class CalledPiece(_Sparse):
     name: str | None = None
     arguments: str | None = None
 
@@ -120,6 +144,9 @@ class Delta(_Sparse):
     content: str | UnsetType | None = UNSET
     refusal: str | UnsetType | None = UNSET
     tool_calls: list[CallPiece] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """OpenAI's chats have no thought. Other servers tell it under one of these two names."""
 
 
 class Choice(Struct):

@@ -1,5 +1,7 @@
 """Spin's remote protocol: `/infer` and `/embed`."""
 
+import math
+
 from msgspec import Struct
 
 from wasmllm.inference import Options
@@ -24,7 +26,16 @@ class Parameters(Struct, frozen=True, rename="camel", forbid_unknown_fields=True
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
+            # Spin's SDKs fill in the defaults themselves, as 32-bit floats.
+            unchosen=frozenset(
+                name
+                for name in ("temperature", "top_k", "top_p", "repeat_penalty")
+                if math.isclose(getattr(self, name), getattr(_DEFAULTS, name), rel_tol=1e-6)
+            ),
         )
+
+
+_DEFAULTS = Parameters()
 
 
 class Infer(Struct):

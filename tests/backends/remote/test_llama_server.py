@@ -5,17 +5,20 @@ import json
 import shutil
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
 from filelock import FileLock
 
 from benchmarks.gguf_file import write_gguf
+from tests.support.engines import backend_from, request
 from tests.support.hub import SMOL, snapshot
+from tests.support.remote import complete
 from tests.support.scripts import write_config
 from tests.support.server import eventually
 from tests.support.serving import run_guest
+from wasmllm.inference import Chat, Message
 from wasmllm.machine import cache_directory
 from wasmllm.store.directory import read_directory
 
@@ -107,6 +110,18 @@ def test_a_guest_gets_what_it_does_from_the_local_model(url, tmp_path):
         assert [list(json.loads(text)) for text in answers.pop("schema")] == [["city"]] * 2
     assert there == here
     assert (there["stop"], there["long"]) == (" Paris", "TooLongError")
+
+
+def test_a_last_message_is_continued_and_not_repeated(url, tmp_path):
+    said = (
+        Message("user", ("What is the capital of France?",)),
+        Message("assistant", ("The capital of France is",)),
+    )
+    chat = Chat(said, thinking=False, continue_final_message=True)
+    config = remote(tmp_path, url, 'server = "llama.cpp"').read_text()
+    with closing(backend_from(tmp_path, config)) as backend:
+        text = complete(backend, request(chat, temperature=0, max_tokens=1)).text
+    assert text == " Paris"
 
 
 def test_spins_interface_with_spins_own_config(url, tmp_path):

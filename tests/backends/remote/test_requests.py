@@ -4,7 +4,6 @@ import asyncio
 import email.utils
 import re
 import time
-from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
@@ -13,10 +12,11 @@ from hypothesis import strategies as st
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from tests.support.engines import backend_from, request
-from tests.support.mock_server import mock_server, reply, stream
+from tests.support.mock_server import reply, stream
+from tests.support.remote import ANSWER, DONE, OPEN_AI, USAGE, called, complete, delta, failure
 from tests.support.tiny_models import tiny_model
 from wasmllm.backends.remote.replies import Reply
-from wasmllm.calls import Deadline, drain
+from wasmllm.calls import Deadline
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
 from wasmllm.inference import (
@@ -35,39 +35,7 @@ from wasmllm.inference import (
 )
 from wasmllm.wire.spin import Parameters
 
-OPEN_AI = 'api_type = "open_ai"\n'
-DONE = b"data: [DONE]\n\n"
-USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
 INFERRED = {"text": "Hi", "usage": {"promptTokenCount": 7, "generatedTokenCount": 2}}
-
-
-def delta(finish_reason=None, **content):
-    return {"choices": [{"delta": content, "finish_reason": finish_reason}]}
-
-
-ANSWER = stream(delta(content="Hi"), delta("stop"), USAGE, DONE)
-
-
-@pytest.fixture
-def connect(tmp_path):
-    with ExitStack() as stack:
-
-        def connect(keys, *script, path="", table='[llm_compute]\ntype = "remote_http"'):
-            mock = stack.enter_context(mock_server(*script))
-            backend = backend_from(tmp_path, f'{table}\nurl = "{mock.url}{path}"\n{keys}')
-            return stack.enter_context(closing(backend)), mock
-
-        yield connect
-
-
-def complete(backend, asked):
-    return drain(backend.submit(asked), Deadline(120))
-
-
-def failure(*arguments):
-    with pytest.raises(InferenceError) as caught:
-        complete(*arguments)
-    return caught.value
 
 
 def test_spins_protocol_carries_every_parameter_and_the_path(connect):
@@ -138,7 +106,12 @@ def test_vllm_gets_its_own_additions_and_lists_of_log_probabilities_are_read(con
     backend, mock = connect(f'{OPEN_AI}server = "vllm"', stream({"choices": [choice]}, DONE))
     options = {"top_k": 5, "repeat_penalty": 1.2, "repeat_last_n": 9, "banned_words": ("b",)}
     completion = complete(backend, request(**options, constraint=Regex("a"), logprobs=1))
-    expected = {"prompt": "Once upon a time", "max_tokens": None, "top_k": 5, "bad_words": ["b"]}
+    expected = {
+        "prompt": "Once upon a time",
+        "max_tokens": 2**31 - 1,
+        "top_k": 5,
+        "bad_words": ["b"],
+    }
     expected |= {"repetition_penalty": 1.2, "structured_outputs": {"regex": "a"}, "logprobs": 1}
     assert {key: mock.received[0].body[key] for key in expected} == expected
     [entry] = completion.logprobs
@@ -150,11 +123,7 @@ def test_vllm_gets_its_own_additions_and_lists_of_log_probabilities_are_read(con
 
 
 def test_images_tools_and_schemas_travel_and_a_call_is_put_together(connect):
-    def part(index, arguments, **more):
-        function = {"arguments": arguments, "name": more.pop("name", None)}
-        return delta(tool_calls=[{"index": index, "function": function, **more}])
-
-    parts = part(0, '{"a"', id="one", name="f"), part(1, "{}", id="two", name="g"), part(0, ": 1}")
+    parts = called(0, '{"a"', "f", "one"), called(1, "{}", "g", "two"), called(0, ": 1}")
     backend, mock = connect(OPEN_AI, stream(*parts, delta("tool_calls"), DONE), ANSWER)
     messages = (
         Message("user", ("See", Image(b"\x89PNG"))),

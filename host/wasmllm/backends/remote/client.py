@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import anyio
 import httpx
@@ -36,6 +37,8 @@ class Post:
     path: str
     body: object
     read: Callable[[Reply, Report], Awaitable[Ending]]
+    amend: Callable[[Any, Fault], object | None] = lambda body, fault: None
+    """A lesser body that the server may take in place of one that it refused, if there is any."""
 
 
 class Client:
@@ -60,7 +63,7 @@ class Client:
     async def send(
         self, post: Post, model: str, headers: Mapping[str, str], report: Report
     ) -> Ending:
-        content, attempt, has_spoken = msgspec.json.encode(post.body), 0, False
+        body, attempt, has_spoken = post.body, 0, False
 
         def pass_on(progress: Progress) -> None:
             nonlocal has_spoken
@@ -69,8 +72,11 @@ class Client:
 
         while True:
             try:
-                return await self._attempt(post, content, headers, pass_on)
+                return await self._attempt(post, msgspec.json.encode(body), headers, pass_on)
             except Fault as fault:
+                if not has_spoken and (amended := post.amend(body, fault)):
+                    body = amended
+                    continue
                 backoff = FIRST_BACKOFF_SECONDS * 2**attempt * random.uniform(1, 1.5)
                 wait = fault.retry_after or min(backoff, MAX_WAIT_SECONDS)
                 may_retry = fault.passing and not has_spoken and wait <= MAX_WAIT_SECONDS

@@ -3,25 +3,26 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import anyio
 from msgspec import Struct
 
 from wasmllm.backends.checks import BYTES_PER_TOKEN
 from wasmllm.backends.relay import Report
+from wasmllm.backends.remote.deltas import Calls, InlineThought
 from wasmllm.backends.remote.replies import Fault, Reply, decode, matrix, reported
 from wasmllm.errors import ErrorKind
 from wasmllm.inference import (
     Candidate,
+    Chat,
     Chunk,
     Embeddings,
     FinishReason,
+    GenerateRequest,
     Outcome,
     Progress,
     Relevance,
     TokenLogprob,
-    ToolCall,
     Usage,
 )
 from wasmllm.wire.openai import Choice, Count, Delta, Logprobs, Score, Token, TokenCounts, Vector
@@ -48,23 +49,20 @@ class _Ranked(Struct):
     truncated: tuple[Count, ...] = ()
 
 
-@dataclass
-class _PartialCall:
-    id: str
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-
-
 class _Generated:
-    """Until the server tells the usage, each piece counts as a token, so quotas still hold."""
+    """Until the server tells the usage, each piece counts as a token, so limits still hold."""
 
-    def __init__(self, prompt_guess: int, alternatives: int | None) -> None:
-        self._alternatives = alternatives
+    def __init__(self, request: GenerateRequest, prompt_guess: int) -> None:
+        prompt, options = request.prompt, request.options
+        self.has_overrun = False
+        self._limit = options.max_tokens
+        self._alternatives = options.logprobs
         self._prompt_guess = prompt_guess
-        self._pieces = 0
+        self._pieces = self._thought_pieces = 0
         self._told = TokenCounts()
         self._finish_reason: str | None = None
-        self._calls: dict[int, _PartialCall] = {}
+        self._calls = Calls(only_one=isinstance(prompt, Chat) and not prompt.parallel_tool_calls)
+        self._inline = InlineThought() if isinstance(prompt, Chat) else None
         self._has_text = self._has_logprobs = False
 
     def add(self, data: bytes) -> Progress:
@@ -75,7 +73,7 @@ class _Generated:
         chunk = self._add_choice(event.choices[0]) if event.choices else None
         return Progress(chunk, self._usage())
 
-    def outcome(self, whole: bool) -> Outcome:
+    def close(self, report: Report, whole: bool) -> Outcome:
         reason = self._finish_reason or ("stop" if whole else None)
         if reason is None:
             raise Fault("broke off its answer", "try again", passing=True)
@@ -83,34 +81,49 @@ class _Generated:
             raise Fault("stopped its answer early", "change the request", quote=reason)
         if self._alternatives is not None and self._has_text and not self._has_logprobs:
             raise Fault("sent no log-probabilities", "do without them", ErrorKind.UNSUPPORTED)
+        thought, text = self._inline.close() if self._inline else ("", "")
+        pieces = () if reason == "length" else tuple(self._calls.close())
+        if thought or text or pieces:
+            report(Progress(Chunk(text, thought=thought, calls=pieces), self._usage()))
         if reason == "length":
             return Outcome(FinishReason.LENGTH, self._usage())
-        calls = tuple(ToolCall(c.id, c.name, "".join(c.arguments)) for c in self._calls.values())
+        calls = self._calls.whole()
         finish = FinishReason.TOOL_CALLS if calls else FinishReason.STOP
         return Outcome(finish, self._usage(), calls)
 
     def _usage(self) -> Usage:
-        prompt, generated = self._told.prompt_tokens, self._told.completion_tokens
+        told = self._told
+        prompt, generated = told.prompt_tokens, told.completion_tokens
+        if prompt is not None and generated is not None:
+            # Gemini counts thought in the total alone.
+            generated = max(generated, (told.total_tokens or 0) - prompt)
+        generated = self._pieces if generated is None else generated
+        details = told.completion_tokens_details
+        reasoning = (details.reasoning_tokens if details else 0) or self._thought_pieces
         return Usage(
-            self._prompt_guess if prompt is None else prompt,
-            self._pieces if generated is None else generated,
+            self._prompt_guess if prompt is None else prompt, generated, min(reasoning, generated)
         )
 
     def _add_choice(self, choice: Choice) -> Chunk | None:
         self._finish_reason = choice.finish_reason or self._finish_reason
         delta = choice.delta or choice.message or Delta()
-        for position, call in enumerate(delta.tool_calls or ()):
-            index = position if call.index is None else call.index
-            partial = self._calls.setdefault(index, _PartialCall(call.id or f"call_{index}"))
-            if call.function is not None:
-                partial.name = partial.name or call.function.name or ""
-                partial.arguments.append(call.function.arguments or "")
         text = choice.text or delta.content or delta.refusal or ""
+        thought = delta.reasoning_content or delta.reasoning or ""
+        if text or thought or delta.tool_calls:
+            if self._pieces == self._limit:
+                self.has_overrun, self._finish_reason = True, "length"
+                return None
+            self._pieces += 1
+        if self._inline and text:
+            inline, text = self._inline.split(text)
+            thought += inline
+        calls = tuple(self._calls.add(delta.tool_calls or ()))
         logprobs = self._logprobs(choice.logprobs)
+        self._thought_pieces += bool(thought)
         self._has_text |= bool(text)
         self._has_logprobs |= bool(logprobs)
-        self._pieces += bool(text or delta.tool_calls)
-        return Chunk(text, logprobs=logprobs) if text or logprobs else None
+        has_news = text or logprobs or thought or calls
+        return Chunk(text, (), logprobs, thought, calls) if has_news else None
 
     def _logprobs(self, logprobs: Logprobs | None) -> tuple[TokenLogprob, ...]:
         if logprobs is None or self._alternatives is None:
@@ -130,23 +143,25 @@ class _Generated:
 
 
 async def read_generation(
-    prompt_guess: int, alternatives: int | None, reply: Reply, report: Report
+    request: GenerateRequest, prompt_guess: int, reply: Reply, report: Report
 ) -> Outcome:
-    generated = _Generated(prompt_guess, alternatives)
+    generated = _Generated(request, prompt_guess)
     if not reply.is_stream:
         progress = generated.add(body := await reply.body())
         if not decode(body, _Event).choices:
             raise Fault("sent an answer with no `choices`", "check `url` and `api_type`")
         report(progress)
-        return generated.outcome(whole=True)
+        return generated.close(report, whole=True)
     async for data in (events := reply.events()):
         if data == b"[DONE]":
             # A connection can be used again only if its reply was read to the very end.
             with contextlib.suppress(Exception), anyio.move_on_after(_LAST_BYTES_SECONDS):
                 await anext(events, None)
-            return generated.outcome(whole=True)
+            return generated.close(report, whole=True)
         report(generated.add(data))
-    return generated.outcome(whole=False)
+        if generated.has_overrun:  # Hanging up stops the server.
+            break
+    return generated.close(report, whole=False)
 
 
 async def read_embeddings(texts: Sequence[str], reply: Reply, _: Report) -> Embeddings:

@@ -3,9 +3,10 @@
 import codecs
 import email.utils
 import math
+import re
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import msgspec
@@ -35,6 +36,12 @@ _BY_CODE = {
     "unsupported_parameter": ErrorKind.UNSUPPORTED,
     "unsupported_value": ErrorKind.UNSUPPORTED,
 }
+_TOO_LONG = re.compile(
+    # vLLM, OpenAI, TGI and Ollama have no code for these.
+    r"maximum (context|model) length|cannot be greater than max_(model_len|total_tokens)"
+    r"|max_(completion_)?tokens'? is too large|`inputs` (tokens \+|must have less)"
+    r"|exceeds the context length"
+)
 _PASSING = (408, 429, 500, 502, 503, 504)
 _ASK_THE_OPERATOR = "see that server's log"
 _EVENTS_AS_BYTES = {"content-type": "text/event-stream; charset=latin-1"}
@@ -51,14 +58,23 @@ class Fault(Exception):
         kind: ErrorKind = ErrorKind.RUNTIME,
         *,
         quote: str = "",
+        parameter: str = "",
         passing: bool = False,
         retry_after: float | None = None,
     ) -> None:
         super().__init__(deed)
         self.deed, self.remedy, self.kind, self.quote = deed, remedy, kind, quote
+        self.parameter = parameter
+        """The one that the server objects to, if it says."""
         self.passing = passing
         """Whether the same request may well succeed later."""
         self.retry_after = retry_after
+
+
+class _Complaint(NamedTuple):
+    message: str = ""
+    kind: ErrorKind | None = None
+    parameter: str = ""
 
 
 class Reply:
@@ -114,7 +130,7 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 def reported(data: bytes) -> Fault:
     """An error in a reply that began well."""
-    message, kind = _error_in(data) or ("", None)
+    message, kind, _ = _error_in(data) or _Complaint()
     return Fault("reported an error", kind=kind or ErrorKind.RUNTIME, quote=message)
 
 
@@ -123,7 +139,7 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
     if status in (401, 403):
         # Never quoted: servers repeat a wrong key, whole or in part.
         return Fault(f"refused this host's credentials (HTTP {status})", "check `auth_token`")
-    message, kind = _error_in(body) or ("", None)
+    message, kind, parameter = _error_in(body) or _Complaint()
     kind = kind or _BY_STATUS.get(status, ErrorKind.RUNTIME)
     passing = status in _PASSING and headers.get("x-should-retry") != "false"
     if passing:
@@ -133,7 +149,9 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
     else:
         remedy = "change the request" if status < 500 else _ASK_THE_OPERATOR
     wait = _seconds_until(headers.get("retry-after", ""))
-    return Fault(deed, remedy, kind, quote=message, passing=passing, retry_after=wait)
+    return Fault(
+        deed, remedy, kind, quote=message, parameter=parameter, passing=passing, retry_after=wait
+    )
 
 
 def matrix(rows: Sequence[Sequence[float]], count: int) -> NDArray[np.float32]:
@@ -142,7 +160,7 @@ def matrix(rows: Sequence[Sequence[float]], count: int) -> NDArray[np.float32]:
     return np.array(rows, np.float32).reshape(count, len(rows[0]) if rows else 0)
 
 
-def _error_in(body: bytes) -> tuple[str, ErrorKind | None] | None:
+def _error_in(body: bytes) -> _Complaint | None:
     """OpenAI nests the message under `error`, and TGI puts it there as a string."""
     try:
         document: Any = msgspec.json.decode(body)
@@ -151,10 +169,15 @@ def _error_in(body: bytes) -> tuple[str, ErrorKind | None] | None:
     match document:
         case {"error": {"message": str(message)} as error} | ({"message": str(message)} as error):
             codes = (str(error.get(key)) for key in ("code", "type"))
-            return message, next(filter(None, map(_BY_CODE.get, codes)), None)
+            kind = next(filter(None, map(_BY_CODE.get, codes)), _by_wording(message))
+            return _Complaint(message, kind, str(error.get("param") or ""))
         case {"error": str(message)} | {"detail": str(message)}:
-            return message, None
+            return _Complaint(message, _by_wording(message))
     return None
+
+
+def _by_wording(message: str) -> ErrorKind | None:
+    return ErrorKind.TOO_LONG if _TOO_LONG.search(message) else None
 
 
 def _seconds_until(retry_after: str) -> float | None:

@@ -24,13 +24,14 @@ from wasmllm.inference import (
 from wasmllm.wire.spin import Embed, Embedded, Infer, Inferred, Parameters
 
 _LARGEST = (1 << 32) - 1
+_CARRIED = ("temperature", "top_k", "top_p", "repeat_penalty")
 
 
 class SpinProtocol:
     title = "Spin's protocol"
 
     def __init__(self, server: RemoteServer) -> None:
-        self._filter = OptionFilter(server, self.title, ("top_k", "top_p", "repeat_penalty"))
+        self._filter = OptionFilter(server, self.title, _CARRIED)
 
     def prepare(self, request: Request[Any], settings: ModelSettings) -> Post:
         name = settings.remote_name or request.model
@@ -42,7 +43,7 @@ class SpinProtocol:
                 what, remedy = '`prompt_format = "chat"`', "set that on the server instead"
                 raise self._filter.refuse(request.model, what, remedy)
             case GenerateRequest(prompt=Text(text), options=options):
-                chosen = self._filter.select(request.model, options)
+                chosen = self._filter.select(request)
                 limit = _LARGEST if options.max_tokens is None else options.max_tokens
                 penalised = "repeat_penalty" in chosen
                 parameters = Parameters(

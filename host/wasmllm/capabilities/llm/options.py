@@ -8,6 +8,7 @@ from wasmllm.capabilities.llm.access import Access, size_of
 from wasmllm.inference import Choices, JsonSchema, Options, Regex
 
 DEFAULTS = Options(max_tokens=512, temperature=0.8, top_k=40, top_p=0.9, repeat_last_n=64)
+_SAMPLERS = frozenset(("temperature", "top_k", "top_p"))
 _BIAS_BYTES = 120
 
 
@@ -85,7 +86,7 @@ class OptionsBuilder:
         return self._charge.size
 
     def build(self) -> Options:
-        return replace(DEFAULTS, **self._values)
+        return replace(DEFAULTS, **self._values, unchosen=_SAMPLERS.difference(self._values))
 
     def _set(self, name: str, value: object, size: int = 0) -> None:
         self._charge.resize(self.size - self._sizes.get(name, 0) + size)
