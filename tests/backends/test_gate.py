@@ -16,7 +16,6 @@ from wasmllm.inference import (
     JsonSchema,
     Message,
     Query,
-    Regex,
     Tokens,
     Tool,
 )
@@ -69,12 +68,13 @@ def refusal(call, *arguments):
         request("\ud800"),
         request(constraint=Choices(())),
         request(constraint=JsonSchema(" " * (1 << 20))),
-        request(constraint=Regex("a"), stop=("a",)),
+        request(thinking_budget=-1),
         request(Chat(())),
         request(Chat(HELLO, tool_choice="required")),
         request(Chat(HELLO, (TOOL, TOOL))),
         request(Chat(HELLO, (Tool('a"b', "", "{}"),))),
-        request(Chat(HELLO, (TOOL,)), constraint=Regex("a")),
+        request(Chat(HELLO, continue_final_message=True)),
+        request(Chat(HELLO, template_arguments="[]")),
     ],
     ids=lambda call: "",
 )

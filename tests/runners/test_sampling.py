@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.stand_ins import stand_in
+from wasmllm.engine.answer import AnswerWriter
 from wasmllm.engine.continuation import Continuation
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Options
@@ -18,7 +19,9 @@ class Sampler:
     """A generation's picks, answered as a runner on the CPU answers them."""
 
     def __init__(self, options):
-        self.asker = Continuation(stand_in(), options, max_tokens=10**6, continues_text=False)
+        model = stand_in()
+        answer = AnswerWriter(model, (), continues_text=False)
+        self.asker = Continuation(model, options, answer, max_tokens=10**6)
 
     def sample(self, logits, history):
         [picked] = pick(logits[None], [self.asker.ask(0, history)])
