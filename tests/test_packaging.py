@@ -48,7 +48,8 @@ def test_a_wheel_builds_without_a_compiler_and_has_all_else(source, tmp_path):
         return {path.relative_to(directory) for path in directory.rglob(pattern)}
 
     assert names(installed / "wasmllm/wit", "*.wit") == names(ROOT / "wit", "*.wit")
-    assert names(installed / "wasmllm_sdk/wit", "*.wit") == names(ROOT / "wit", "*.wit")
+    for_guests = {path for path in names(ROOT / "wit", "*.wit") if path.parts[0] != "formats"}
+    assert names(installed / "wasmllm_sdk/wit", "*.wit") == for_guests
     assert names(installed / "wasmllm_sdk/_bindings", "*.py")
     for pattern in ("*.c", "*.h", "*.py"):
         assert names(installed / "wasmllm", pattern) == names(source / "host/wasmllm", pattern)

@@ -131,7 +131,6 @@ def test_a_key_that_is_not_honoured_is_reported(tmp_path, component, top, key):
         ('component = "api"', 'component = "apy"', "`apy`, which is not defined; did you mean"),
         ('component = "api"', "", "needs either a `component` or a `static_response`"),
         ('component = "api"', 'static_response.headers.a = "b\\nc: d"', "malformed header"),
-        ("route =", 'executor.type = "wagi"\nroute =', "`wagi` executor"),
         ("route =", 'dependencies.middleware = [{ path = "a" }]\nroute =', "not served"),
         ("[[trigger.http]]", "[[trigger.cron]]", "no public HTTP route"),
         ("version = 2", "version = 3", "version 1 or 2"),

@@ -6,11 +6,10 @@ import shutil
 
 import pytest
 
-from tests.support.apps import wasmllm, write_manifest
 from tests.support.guests import ROOT, built
 from tests.support.hub import MINILM, SMOL, snapshot
 from tests.support.server import serve
-from tests.support.spin_toolchains import spin_5_component, spin_example
+from tests.support.spin_toolchains import spin_example
 from tests.support.upstream import upstream
 
 PAGES = {
@@ -90,11 +89,3 @@ def test_questions_are_answered_from_the_documents_as_they_are_now(server, folde
     assert ask("Who painted the Mona Lisa?") == "The documents say nothing about that.\n"
     (folder / "qa/documents/borrowing.md").write_text("A member may keep a tool for 30 days.")
     assert "30" in ask("How many days may a member keep a borrowed tool?")
-
-
-def test_a_component_of_spin_sdk_5_is_told_what_works(tmp_path):
-    manifest = write_manifest(tmp_path / "spin.toml", source=spin_5_component())
-    result = wasmllm("check", "-f", manifest)
-    assert result.returncode == 1
-    assert "WASI 0.3" in result.stderr
-    assert "spin-sdk" in result.stderr

@@ -46,10 +46,10 @@ def refusal(manifest, address="127.0.0.1:0"):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("(module)", "is a core WebAssembly module, not a component; wasmllm runs WASI 0.2"),
+        ("(module)", "cannot load the component `main` of app: it does not export wasi:http"),
         (
             importing("wasi:http/client@0.3.0", '(export "send" (func async))'),
-            "is a WASI 0.3 component",
+            "it imports `send` of wasi:http/client@0.3.0 with the wrong type",
         ),
         (
             importing("wasi:random/random@0.2.3", '(export "get-random-u64" (func (result u32)))'),

@@ -14,3 +14,8 @@ def compile_cache(tmp_path_factory):
 def sandbox():
     with Sandbox() as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["taken apart", "whole"])
+def whole(request):
+    return request.param

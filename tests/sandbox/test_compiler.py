@@ -8,8 +8,13 @@ from wasmllm.errors import ComponentError
 from wasmllm.sandbox import Err, Guest, Ok, compiler
 from wasmllm.sandbox.command import RUN
 
-ASYNC = """(component (import "wasi:http/types@0.3.0-rc-2026-03-15"
-  (instance (export "body" (func async (result (stream u8)))))))"""
+GLOBAL_AS_FUNCTION = """(component
+  (core module $m (global (export "g") i32 (i32.const 0)))
+  (core instance $i (instantiate $m))
+  (func (export "f") (canon lift (core func $i "g"))))"""
+FORGED_VERDICT = """(component
+  (core module $m (func $f) (export "{0}" (func $f)) (export "{0}" (func $f)))
+  (core instance (instantiate 7)))""".format("section id: 127 (at offset 0xffff)Stack backtrace:")
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def run(sandbox, tmp_path, caplog):
     def run(status):
         caplog.clear()
         path = wat.write_component(tmp_path / "app.wasm", wat.command(f"(i32.const {status})"))
-        with sandbox.load(path, []).instantiate(Guest("app")) as instance:
+        with sandbox.load(path, [], whole=True).instantiate(Guest("app")) as instance:
             return type(instance.call(*RUN)), "Compiling" in caplog.text
 
     return run
@@ -34,6 +39,17 @@ def run(sandbox, tmp_path, caplog):
 
 def test_each_content_is_compiled_once(cache, run):
     assert [run(0), run(0), run(1), run(0)] == [(Ok, True), (Ok, False), (Err, True), (Ok, False)]
+
+
+def test_a_component_that_is_taken_apart_compiles_only_the_modules_that_changed(
+    cache, sandbox, tmp_path
+):
+    counts = []
+    for status in (0, 0, 1):
+        text = wat.command(f"(i32.const {status})")
+        sandbox.load(wat.write_component(tmp_path / "app.wasm", text), [])
+        counts.append(len(list(cache.glob("*.cwasm"))))
+    assert counts == [2, 2, 3]
 
 
 def test_a_cut_entry_is_rebuilt(cache, run):
@@ -60,21 +76,22 @@ def test_old_entries_make_room(cache, run, monkeypatch):
     [
         (b"", "is not a WebAssembly file"),
         (b"(component)", "is not a WebAssembly file"),
-        (wat2wasm("(module)"), "is a core WebAssembly module"),
-        (wat2wasm(ASYNC), r"is a WASI 0\.3 component \(it uses wasi:http/types@0\.3\.0\)"),
-        (wat2wasm(ASYNC.replace("wasi:", "mine:")), "is not a valid component"),
+        (wat2wasm("(module (func (result i32)))"), "is not a valid module"),
+        (wat2wasm(GLOBAL_AS_FUNCTION), "is not a valid component"),
+        (wat2wasm(FORGED_VERDICT), "is not a valid component"),
+        (wat2wasm(wat.command("(i64.const 0)")), "is not a valid component"),
         (wat2wasm(wat.command("(i32.const 0)"))[:-9], "is not a valid component"),
     ],
-    ids=["empty", "text", "core", "wasi-0.3", "async", "cut"],
+    ids=["empty", "text", "module", "alias", "forged", "body", "cut"],
 )
 def test_what_cannot_run_is_named_with_what_can(sandbox, tmp_path, content, says):
     (tmp_path / "app.wasm").write_bytes(content)
-    with pytest.raises(ComponentError, match=rf"app\.wasm {says}.*runs WASI 0\.2 components"):
-        sandbox.compile(tmp_path / "app.wasm")
+    with pytest.raises(ComponentError, match=rf"app\.wasm {says}.*runs components of WASI 0\.2"):
+        sandbox.load(tmp_path / "app.wasm", [])
 
 
 def test_a_missing_file_or_a_folder_is_refused(sandbox, tmp_path):
     with pytest.raises(ComponentError, match=r"cannot read .*wasmllm build"):
-        sandbox.compile(tmp_path / "absent.wasm")
+        sandbox.load(tmp_path / "absent.wasm", [])
     with pytest.raises(ComponentError, match="is not a file"):
-        sandbox.compile(tmp_path)
+        sandbox.load(tmp_path, [])

@@ -83,8 +83,9 @@ def things_guest(body, version="1.0.2", ask="(result (result))", extra=""):
 
 
 @pytest.fixture
-def load(sandbox, tmp_path):
-    return lambda text: sandbox.load(wat.write_component(tmp_path / "guest.wasm", text), [THINGS])
+def load(sandbox, whole, tmp_path):
+    path = tmp_path / "guest.wasm"
+    return lambda text: sandbox.load(wat.write_component(path, text), [THINGS], whole=whole)
 
 
 def run(program, host=None, guest=None):
@@ -241,11 +242,11 @@ def test_one_linker_serves_many_components():
         assert asked.is_set()
 
 
-def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load):
+def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load, whole):
     own = "(type $own (resource (rep i32))) (core func $new (canon resource.new $own))"
     core = '(import "host" "new" (func $new (param i32) (result i32)))'
     body = "(loop (br_if 0 (i32.lt_u (call $new (i32.const 1)) (i32.const 2000000)))) (i32.const 0)"
-    with pytest.raises(Trap, match="handle limit"):
+    with pytest.raises(Trap if whole else LimitExceeded, match=r"handle limit|max_handles"):
         run(load(wat.command(body, own, ["new"], core)))
 
 

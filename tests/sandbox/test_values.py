@@ -1,7 +1,5 @@
 """Values cross a real component four times: into its export, out to the host, back in, and out."""
 
-import math
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,82 +8,23 @@ from wasmtime import Engine, Store, WasmtimeError, wat2wasm
 from wasmtime.component import Component, Linker
 
 from tests.support import wat
-from wasmllm.sandbox import Err, Guest, Interface, Ok, Record, Variant, attach, link, types, wit
-from wasmllm.sandbox.values import python_name
-
-CALL = ("test:echo/guest@1.0.0", "call")
-NAMES = st.lists(
-    st.sampled_from(["a", "two-words", "HTTP", "from", "x1"]), min_size=1, max_size=4, unique=True
-).map(tuple)
-
-
-def named(kinds):
-    return NAMES.flatmap(lambda names: st.tuples(*(st.tuples(st.just(n), kinds) for n in names)))
-
-
-KINDS = st.recursive(
-    st.sampled_from(sorted(types.PRIMITIVES))
-    | NAMES.map(types.EnumType)
-    | NAMES.map(types.FlagsType),
-    lambda kinds: st.one_of(
-        kinds.map(types.ListType),
-        kinds.filter(lambda kind: not isinstance(kind, types.OptionType)).map(types.OptionType),
-        st.builds(types.ResultType, st.none() | kinds, st.none() | kinds),
-        st.lists(kinds, min_size=1, max_size=3).map(tuple).map(types.TupleType),
-        named(kinds).map(types.RecordType),
-        named(st.none() | kinds).map(types.VariantType),
-    ),
-    max_leaves=8,
+from tests.support.values import KINDS, plain, values_of
+from wasmllm.config.limits import Limits
+from wasmllm.sandbox import (
+    Err,
+    Guest,
+    Interface,
+    LimitExceeded,
+    Ok,
+    Record,
+    Variant,
+    attach,
+    link,
+    types,
+    wit,
 )
 
-
-def values_of(kind):
-    match kind:
-        case None:
-            return st.none()
-        case "bool":
-            return st.booleans()
-        case "string":
-            return st.text()
-        case "char":
-            return st.characters(codec="utf-8")
-        case "f32" | "f64":
-            return st.floats(width=int(kind[1:]))
-        case str():
-            limits = np.iinfo(f"{'uint' if kind[0] == 'u' else 'int'}{kind[1:]}")
-            edges = st.sampled_from([int(limits.min), int(limits.max)])
-            return edges | st.integers(int(limits.min), int(limits.max))
-        case types.ListType("u8"):
-            return st.binary()
-        case types.ListType():
-            return st.lists(values_of(kind.element), max_size=4)
-        case types.OptionType():
-            return st.none() | values_of(kind.payload)
-        case types.ResultType():
-            return values_of(kind.ok).map(Ok) | values_of(kind.err).map(Err)
-        case types.TupleType():
-            return st.tuples(*map(values_of, kind.elements))
-        case types.RecordType():
-            return st.builds(Record, **{python_name(n): values_of(t) for n, t in kind.fields})
-        case types.VariantType():
-            return st.one_of(st.builds(Variant, st.just(n), values_of(t)) for n, t in kind.cases)
-        case types.EnumType():
-            return st.sampled_from(kind.names)
-    return st.frozensets(st.sampled_from(kind.names))
-
-
-def plain(value):
-    """A form in which NaN equals NaN, and nothing equals a value of another type."""
-    match value:
-        case Err():
-            return "err", plain(value.value)
-        case Record():
-            return {name: plain(field) for name, field in vars(value).items()}
-        case list() | tuple():
-            return type(value), [plain(item) for item in value]
-        case float():
-            return "nan" if math.isnan(value) else value.hex()
-    return type(value), value
+CALL = ("test:echo/guest@1.0.0", "call")
 
 
 class Host:
@@ -104,14 +43,14 @@ def echo_interface(kind):
 
 
 @pytest.fixture(scope="module")
-def exchange(sandbox, tmp_path_factory):
+def exchange(sandbox, whole, tmp_path_factory):
     path = tmp_path_factory.mktemp("echo") / "echo.wasm"
 
     def exchange(kind, question, answer):
         interface, signature = echo_interface(kind)
-        program = sandbox.load(wat.write_component(path, wat.echo(kind)), [interface])
+        program = sandbox.load(wat.write_component(path, wat.echo(kind)), [interface], whole=whole)
         program.require(*CALL, signature)
-        guest = Guest("echo")
+        guest = Guest("echo", Limits(host_memory_mib=192))
         host = guest.provide(Host(answer))
         with program.instantiate(guest) as instance:
             answered = instance.call(*CALL, question)
@@ -127,10 +66,10 @@ def test_any_value_of_any_type_arrives_unchanged(exchange, kind, data):
     assert plain(exchange(kind, question, answer)) == plain((question, answer))
 
 
-def test_values_agree_with_the_stock_marshalling_on_a_stock_linker(sandbox, tmp_path):
+def test_values_agree_with_the_stock_marshalling_on_a_stock_linker(sandbox):
     kind = types.TupleType(("s16", "string", types.ListType("f32"), types.ListType("u8"), "char"))
     question, answer = [(-2, "歪🦙", [0.5, -3.0], b"\0\xff", "é")], [(7, "", [], b"abc", "🦙")]
-    component = sandbox.compile(wat.write_component(tmp_path / "e.wasm", wat.echo(kind))).component
+    component = Component(sandbox.engine, wat2wasm(wat.echo(kind)))
     linker, store, guest = Linker(sandbox.engine), Store(sandbox.engine), Guest("stock")
     store.set_epoch_deadline(1 << 32)
     link(linker, component, [echo_interface(kind)[0]])
@@ -158,6 +97,15 @@ def test_arrays_dicts_and_bare_cases_are_accepted(exchange):
 def test_a_megabyte_of_bytes_crosses_whole(exchange):
     data = np.random.default_rng(0).bytes(1 << 20)
     assert exchange("u8", data, data[::-1]) == (data, data[::-1])
+
+
+def test_bytes_cost_the_host_their_size_unless_wasmtime_copies_them(exchange, whole):
+    data = bytes(16_000_000)
+    if whole:
+        with pytest.raises(LimitExceeded, match="host_memory_mib"):
+            exchange("u8", b"", data)
+    else:
+        assert exchange("u8", data, data) == (data, data)
 
 
 @pytest.mark.parametrize(

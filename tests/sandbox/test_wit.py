@@ -1,7 +1,7 @@
 import pytest
 
 from wasmllm.sandbox import wit
-from wasmllm.sandbox.reflection import family
+from wasmllm.sandbox.versions import family
 
 USER = """
 package a:user@1.0.0;

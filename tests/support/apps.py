@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from filelock import FileLock
 
-from tests.support.guests import CACHE, ROOT
+from tests.support.guests import CACHE, ROOT, is_source
 from wasmllm.building import sdk_directory
 
 SOURCE = ROOT / "tests/support/app_guest"
@@ -29,7 +29,7 @@ STATE = 'key_value_stores = ["default"]\nsqlite_databases = ["default"]\n'
 def digest_of(*folders):
     digest = hashlib.sha256()
     for file in sorted(file for folder in folders for file in folder.rglob("*")):
-        if file.is_file() and file.suffix not in (".pyc", ".wasm"):
+        if is_source(file):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 

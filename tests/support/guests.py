@@ -15,6 +15,12 @@ ROOT = Path(__file__).parents[2]
 CACHE = cache_directory("test-guests")
 
 
+def is_source(file):
+    """Whether a guest may be built from it. Only the host reads wit/formats."""
+    is_hosts = file.is_relative_to(ROOT / "wit/formats")
+    return file.is_file() and file.suffix not in (".pyc", ".wasm") and not is_hosts
+
+
 @functools.cache
 def built(source, world=None):
     """The component of the app `source`, a path from the repository's root.
@@ -25,7 +31,7 @@ def built(source, world=None):
     digest = hashlib.sha256(f"{world} {importlib.metadata.version('componentize-py')}".encode())
     for folder in (source.parent, sdk_directory(), ROOT / "wit"):
         for file in sorted(folder.rglob("*")):
-            if file.is_file() and file.suffix not in (".pyc", ".wasm"):
+            if is_source(file):
                 digest.update(f"{file.relative_to(folder)}\0".encode() + file.read_bytes())
     component = CACHE / f"{source.parent.name}-{source.stem}-{digest.hexdigest()[:16]}.wasm"
     with FileLock(component.with_suffix(".lock")):

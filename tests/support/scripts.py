@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from wasmtime import Store, WasiConfig
-from wasmtime.component import Linker
+from wasmtime.component import Component, Linker
 
 import wasmllm
 from tests.support.guests import ROOT, built
 from tests.support.server import eventually
-from wasmllm.sandbox import Sandbox
+from wasmllm.sandbox import Sandbox, compiler
 
 PATIENCE_SECONDS = 240
 PRELUDE = """
@@ -89,7 +89,9 @@ class Host:
     def __init__(self, sandbox, plugin, directory, models):
         self.plugin = plugin
         self._directory, self._models = directory, models
-        self._component = sandbox.compile(scripted_guest()).component
+        content = scripted_guest().read_bytes()
+        [compiled] = compiler.compile_all(sandbox.engine, Component, [content], "the script")
+        self._component = compiled.code
         self._linker = Linker(sandbox.engine)
         self._linker.add_wasip2()
         plugin.add_to_linker(self._linker, self._component)

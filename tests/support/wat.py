@@ -41,47 +41,80 @@ def command(body, imports="", lowered=(), core_imports=""):
       (export "wasi:cli/run@0.2.0" (instance $run)))"""
 
 
-def echo(kind):
-    """Exports `call`, which passes a `list<kind>` to the imported `echo` and returns its answer."""
-    declarations, aliases = [], []
+class Speller:
+    """Records and the like must be exported by name before a function may use them."""
 
-    def spell(kind):
-        """Records and the like must be exported by name before a function may use them."""
+    def __init__(self):
+        self._names = {}
+        self._declarations, self._fresh = [], []
+
+    def __call__(self, kind):
         match kind:
             case None:
                 return ""
             case str():
                 return kind
             case types.ListType():
-                return f"(list {spell(kind.element)})"
+                return f"(list {self(kind.element)})"
             case types.OptionType():
-                return f"(option {spell(kind.payload)})"
+                return f"(option {self(kind.payload)})"
+            case types.StreamType():
+                return f"({'future' if kind.is_future else 'stream'} {self(kind.element)})"
             case types.TupleType():
-                return f"(tuple {' '.join(map(spell, kind.elements))})"
+                return f"(tuple {' '.join(map(self, kind.elements))})"
             case types.ResultType():
-                return (
-                    f"(result {spell(kind.ok)} {(kind.err and f'(error {spell(kind.err)})') or ''})"
-                )
-            case types.RecordType():
-                text = "record " + " ".join(f'(field "{n}" {spell(t)})' for n, t in kind.fields)
-            case types.VariantType():
-                text = "variant " + " ".join(f'(case "{n}" {spell(t)})' for n, t in kind.cases)
-            case _:
-                word = "enum" if isinstance(kind, types.EnumType) else "flags"
-                text = " ".join([word, *(f'"{name}"' for name in kind.names)])
-        name = f"t{len(aliases)}"
-        declarations.append(
-            f'(type $_{name} ({text})) (export "{name}" (type ${name} (eq $_{name})))'
-        )
-        aliases.append(f'(alias export $host "{name}" (type ${name}))')
-        return f"${name}"
+                return f"(result {self(kind.ok)} {f'(error {self(kind.err)})' if kind.err else ''})"
+            case types.HandleType():
+                return f"({'own' if kind.owned else 'borrow'} {self.resource(kind)})"
+        if kind not in self._names:
+            self._name(kind, self._definition(kind))
+        return self._names[kind]
 
-    values = f"(list {spell(kind)})"
-    signature = f'(param "values" {values}) (result {values})'
+    def resource(self, handle):
+        if handle.resource not in self._names:
+            self._name(handle.resource, None, handle.name)
+        return self._names[handle.resource]
+
+    def function(self, signature, name=""):
+        labels = ["self" if name.startswith("[method]") else "first"]
+        labels += [f"p{index}" for index in range(len(signature.parameters))]
+        parts = [
+            f'(param "{x}" {self(kind)})'
+            for x, kind in zip(labels, signature.parameters, strict=False)
+        ]
+        return " ".join([*parts, f"(result {self(signature.result)})" if signature.result else ""])
+
+    def instance(self, name, identifier, functions):
+        """An import, with the types that have been spelled since the last, and aliases of those."""
+        exports = [f'(export "{key}" (func {text}))' for key, text in functions.items()]
+        aliases = [f'(alias export {identifier} "{x}" (type {own}))' for x, own in self._fresh]
+        members, self._declarations, self._fresh = self._declarations + exports, [], []
+        return f'(import "{name}" (instance {identifier} {" ".join(members)})) {" ".join(aliases)}'
+
+    def _definition(self, kind):
+        match kind:
+            case types.RecordType():
+                return "record " + " ".join(f'(field "{n}" {self(t)})' for n, t in kind.fields)
+            case types.VariantType():
+                return "variant " + " ".join(f'(case "{n}" {self(t)})' for n, t in kind.cases)
+        word = "enum" if isinstance(kind, types.EnumType) else "flags"
+        return " ".join([word, *(f'"{name}"' for name in kind.names)])
+
+    def _name(self, key, definition, name=None):
+        own = self._names[key] = f"$t{len(self._names)}"
+        self._fresh.append((name := name or own[1:], own))
+        if definition:
+            self._declarations.append(f"(type {own}_ ({definition}))")
+        bound = f"(eq {own}_)" if definition else "(sub resource)"
+        self._declarations.append(f'(export "{name}" (type {own} {bound}))')
+
+
+def echo(kind):
+    """Exports `call`, which passes a `list<kind>` to the imported `echo` and returns its answer."""
+    spell, values = Speller(), types.ListType(kind)
+    signature = spell.function(types.Signature((values,), values))
     return f"""(component {MEMORY}
-      (import "test:echo/host@1.0.0"
-        (instance $host {" ".join(declarations)} (export "echo" (func {signature}))))
-      {" ".join(aliases)}
+      {spell.instance("test:echo/host@1.0.0", "$host", {"echo": signature})}
       (core func $echo (canon lower (func $host "echo") {OPTIONS}))
       (core module $main
         (import "host" "echo" (func $echo (param i32 i32 i32)))

@@ -16,8 +16,9 @@ from wasmllm.config.manifest import Manifest
 from wasmllm.config.manifest_tables import Component
 from wasmllm.config.runtime import LOCAL_FILE, RuntimeConfig
 from wasmllm.errors import ConfigError, WasmllmError
+from wasmllm.sandbox import RUN
 from wasmllm.wasi import filesystem
-from wasmllm.wasi.http import HANDLE
+from wasmllm.wasi.http import HANDLERS
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,10 @@ class Settings:
 @dataclass(frozen=True)
 class ComponentPlan:
     source: Path
-    export: tuple[str, str]
-    """The interface and the function that its trigger calls."""
+    exports: Sequence[tuple[str, str]]
+    """Each interface and function that its trigger can call. It needs one of them."""
     grants: Grants
+    wagi_argv: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +113,8 @@ class Deployment:
             allows=hosts.allows,
             allows_self=hosts.allows_self,
         )
-        return ComponentPlan(source, HANDLE, grants)
+        argv = manifest.wagi.get(name)
+        return ComponentPlan(source, HANDLERS if argv is None else [RUN], grants, argv)
 
     def _dotenv_folders(self, manifest: Manifest) -> list[Path]:
         """Spin reads the working directory's, which must not be another app's."""

@@ -21,6 +21,7 @@ from wasmllm.sandbox import Guest, Instance, Sandbox, Spares
 T = TypeVar("T")
 
 _CAPABILITIES = [each.CAPABILITY for each in (system, llm, state, variables, outbound)]
+_CAPABILITIES += [system.PREVIEW_1]
 _INTERFACES = [interface for each in _CAPABILITIES for interface in each.interfaces]
 
 
@@ -28,8 +29,10 @@ def load(sandbox: Sandbox, plan: AppPlan, limits: Limits, stack: ExitStack) -> d
     """Compile, link and check an app's components, which last until `stack` closes."""
     loaded = {}
     for name, component in plan.components.items():
-        program = stack.enter_context(closing(sandbox.load(component.source, _INTERFACES)))
-        program.require(*component.export)
+        shown = f"the component `{name}` of {plan.name}"
+        program = sandbox.load(component.source, _INTERFACES, name=shown)
+        stack.callback(program.close)
+        program.require_any(component.exports)
         loaded[name] = stack.enter_context(closing(Spares(sandbox, program, limits)))
     return loaded
 
@@ -81,7 +84,7 @@ class App:
         self, host: Host, plan: AppPlan, loaded: dict[str, Spares], context: AppContext
     ) -> None:
         self.name, self.context = plan.name, context
-        self._host, self._plan, self._loaded = host, plan, loaded
+        self._host, self.plan, self._loaded = host, plan, loaded
         self._ledger = host.ledgers[plan.name]
         configured = [(each.interfaces, each.configure(context)) for each in _CAPABILITIES]
         self._prepare = {x.host: prepare for interfaces, prepare in configured for x in interfaces}
@@ -101,7 +104,7 @@ class App:
 
         To stop it, cancel `guest`, and never the future.
         """
-        grants = self._plan.components[component].grants
+        grants = self.plan.components[component].grants
         guest.prepare = lambda kind: self._prepare[kind](guest, grants)
         held = self.hold()  # For `run` to end: a call stays queued even if no new thread can start.
 

@@ -1,4 +1,4 @@
-"""A component's variables: Spin's interface in its two versions, and wasi:config."""
+"""A component's variables: Spin's interface in its three versions, and wasi:config."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,6 +44,7 @@ def _prepare(guest: Guest, grants: Grants) -> None:
 
 
 _INTERFACES = (
+    Interface("spin:variables/variables@3.0.0", Variables),
     Interface("fermyon:spin/variables@2.0.0", Variables),
     Interface("fermyon:spin/config", Variables),
     Interface("wasi:config/store@0.2.0-draft-2024-09-27", WasiConfig),

@@ -30,7 +30,7 @@ def run(
     environment: dict[str, str],
     flags: ConfigFlags,
 ) -> int:
-    """Run the wasi:cli COMPONENT. Put its ARGUMENTS after `--`."""
+    """Run COMPONENT, a wasi:cli or preview 1 command. Put its ARGUMENTS after `--`."""
     with LlmPlugin(flags.load()) as plugin:
         return plugin.run(
             component,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class Manifest:
     version: str = ""
     triggered: Sequence[str] = ()
     """The ids of the components with an HTTP trigger, public or private."""
+    wagi: Mapping[str, str] = field(default_factory=dict)
+    """The `argv` of each component that has the `wagi` executor."""
 
     @property
     def directory(self) -> Path:
@@ -96,11 +98,11 @@ def _version_1(path: Path, data: dict[str, Any]) -> Manifest:
     if len(components) < len(triggers):
         raise ConfigError(f"{path}: two components have the same `id`; give each its own")
     notices: list[str] = []
-    routes, triggered = _routes(path, "component[{}].trigger", triggers, components, notices)
+    routes, triggered, wagi = _routes(path, "component[{}].trigger", triggers, components, notices)
     notices += _component_notices(components)
     name, base, variables = written.name, written.trigger.base, written.variables
     return Manifest(
-        path, name, base, variables, components, routes, notices, written.version, triggered
+        path, name, base, variables, components, routes, notices, written.version, triggered, wagi
     )
 
 
@@ -118,10 +120,19 @@ def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
         for kind in kinds
         if kind != "http"
     ]
-    routes, triggered = _routes(path, "trigger.http[{}]", triggers, components, notices)
+    routes, triggered, wagi = _routes(path, "trigger.http[{}]", triggers, components, notices)
     notices += [*_unread("application", app), *_component_notices(components)]
     return Manifest(
-        path, app.name, base, written.variables, components, routes, notices, app.version, triggered
+        path,
+        app.name,
+        base,
+        written.variables,
+        components,
+        routes,
+        notices,
+        app.version,
+        triggered,
+        wagi,
     )
 
 
@@ -131,10 +142,10 @@ def _routes(
     triggers: Sequence[tables.HttpTrigger],
     components: dict[str, Component],
     notices: list[str],
-) -> tuple[list[tuple[str, str | StaticResponse]], list[str]]:
-    """The public routes, and every trigger's component. Inline components join `components`."""
+) -> tuple[list[tuple[str, str | StaticResponse]], list[str], dict[str, str]]:
+    """The manifest's `routes`, `triggered` and `wagi`. Inline components join `components`."""
     routes: dict[str, str | StaticResponse] = {}
-    private = []
+    private, wagi = [], {}
     for index, trigger in enumerate(triggers):
         key, target = place.format(index), trigger.static_response or trigger.component
         if problem := _trigger_problem(trigger, components):
@@ -145,6 +156,8 @@ def _routes(
             while name in components:
                 name = f"inline-{name}"
             components[name], target = target, name
+        if trigger.executor and trigger.executor.type == "wagi" and isinstance(target, str):
+            wagi[target] = trigger.executor.argv
         if not isinstance(trigger.route, str):
             private.append(target)
             if isinstance(target, StaticResponse):
@@ -154,7 +167,7 @@ def _routes(
             notices.append(f"`{key}` repeats the route {trigger.route}, and replaces the earlier")
         routes[trigger.route] = target
     targets = (each for each in [*routes.values(), *private] if isinstance(each, str))
-    return list(routes.items()), list(dict.fromkeys(targets))
+    return list(routes.items()), list(dict.fromkeys(targets)), wagi
 
 
 def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]) -> str | None:
@@ -165,8 +178,6 @@ def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]
     if isinstance(trigger.component, str) and trigger.component not in known:
         remedy = suggest(trigger.component, known) if known else "add a table for it"
         return f"names the component `{trigger.component}`, which is not defined; {remedy}"
-    if trigger.executor and trigger.executor.type == "wagi":
-        return "uses the `wagi` executor, which is not served; build a wasi:http 0.2 component"
     if trigger.components or trigger.dependencies:
         # Refused, since a middleware that is left out may be the one that checks passwords.
         return "has `components` or `dependencies`, which are not served; compose them in the build"

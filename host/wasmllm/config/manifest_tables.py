@@ -68,6 +68,7 @@ class PrivateRoute(Table):
 
 class Executor(Table, forbid_unknown_fields=False):
     type: Literal["http", "spin", "wagi"]
+    argv: str = "${SCRIPT_NAME} ${ARGS}"
 
 
 class StaticResponse(Table):

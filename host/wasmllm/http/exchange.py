@@ -4,20 +4,17 @@ import logging
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
 from wasmllm.apps.host import App
 from wasmllm.errors import ComponentError
+from wasmllm.http.handlers import Handling
 from wasmllm.listening import BodyTooLarge, Client, ClientLeft
 from wasmllm.sandbox import Cancelled, Exit, Guest, Instance, LimitExceeded, TimedOut
-from wasmllm.wasi.http import HANDLE, HttpError
-from wasmllm.wasi.http.messages import (
-    IncomingRequest,
-    OutgoingResponse,
-    RequestHead,
-    ResponseOutparam,
-)
+from wasmllm.wasi.http import HttpError
+from wasmllm.wasi.http.messages import OutgoingResponse, RequestHead, ResponseOutparam
 from wasmllm.wasi.http.pipe import Pipe
 
 logger = logging.getLogger(__name__)
@@ -60,7 +57,10 @@ class Exchange:
             await self._fail(503, "The host is stopping.\n")
 
     async def _answer(self, app: App, component: str) -> None:
-        app.call(component, self._guest, self._work).add_done_callback(self._ended)
+        argv = app.plan.components[component].wagi_argv
+        handling = Handling(self._guest, self._head, self._upload, self._outparam, argv)
+        work = partial(self._work, handling)
+        app.call(component, self._guest, work).add_done_callback(self._ended)
         try:
             with anyio.fail_after(self._guest.remaining()):
                 await self._respond()
@@ -69,9 +69,8 @@ class Exchange:
             await self._fail(504, "The app did not answer in time.\n")
         await self._outparam.changed.until(lambda: self._guest_ended)
 
-    def _work(self, instance: Instance) -> None:
-        request = IncomingRequest(self._guest, self._head, self._upload)
-        instance.call(*HANDLE, request, self._outparam)
+    def _work(self, handling: Handling, instance: Instance) -> None:
+        handling.run(instance)
         self._guest.close()
         # Clearing an instance away takes about as long as a small request, and the event loop is
         # often woken on this thread's core. So the response goes first.

@@ -3,15 +3,19 @@
 from wasmtime import Store
 from wasmtime.component import Component, Linker
 
-from wasmllm.sandbox.command import run_command
-from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, LimitExceeded, TimedOut
+from wasmllm.sandbox.command import RUN, run_command
+from wasmllm.sandbox.core import PREVIEW_1, Items, Memory, Pending, Stream
+from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, LimitExceeded, TimedOut, Trap
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.linking import attach, link
-from wasmllm.sandbox.runtime import Instance, Program, Sandbox, Trap
+from wasmllm.sandbox.program import Instance, Program
+from wasmllm.sandbox.runtime import Sandbox
 from wasmllm.sandbox.spares import Spares
 from wasmllm.sandbox.values import Err, Ok, Record, Variant
 
 __all__ = [
+    "PREVIEW_1",
+    "RUN",
     "Cancelled",
     "Component",
     "Err",
@@ -20,14 +24,18 @@ __all__ = [
     "Instance",
     "Interface",
     "Interrupted",
+    "Items",
     "LimitExceeded",
     "Linker",
+    "Memory",
     "Ok",
+    "Pending",
     "Program",
     "Record",
     "Sandbox",
     "Spares",
     "Store",
+    "Stream",
     "TimedOut",
     "Trap",
     "Variant",

@@ -1,4 +1,4 @@
-"""The one module that uses wasmtime's private C bindings.
+"""Wasmtime's private C bindings for components; core/native.py has those for modules.
 
 The stock component API cannot return the error of a `result<option<T>, E>`, wraps integers
 silently, keeps one last exception for all threads and copies lists element by element. So values
@@ -7,6 +7,7 @@ are read and written in place (see layout.py), and calls cross here.
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_size_t, c_uint32, c_void_p, py_object
@@ -26,6 +27,11 @@ PAYLOAD = 8
 NAME_SIZE = 16
 """A record's entry is a name and a value; a variant's payload is a name and a pointer."""
 
+UNKNOWN_LAYOUT = (
+    "the installed wasmtime lays out its values in a way that wasmllm does not know; "
+    "reinstall wasmllm, which brings the wasmtime that it needs"
+)
+
 MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
 """The address space. `struct` reads it several times faster than ctypes follows a pointer."""
 
@@ -39,22 +45,22 @@ KINDS = {
 }
 
 # These calls are too short to be worth giving up the GIL for.
-_quick = ctypes.PyDLL(str(ffi.filename))
-_blocking = ctypes.CDLL(str(ffi.filename))
+quick = ctypes.PyDLL(str(ffi.filename))
+blocking = ctypes.CDLL(str(ffi.filename))
 
 
-def _bind(library: ctypes.CDLL, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
+def declare(library: ctypes.CDLL, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
     function = library[name]
     function.restype, function.argtypes = result, parameters
     return function
 
 
 def _component(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    return _bind(_quick, f"wasmtime_component_{name}", result, *parameters)
+    return declare(quick, f"wasmtime_component_{name}", result, *parameters)
 
 
 # Wasmtime frees what we write, so it must also allocate it. New vectors hold valid empty values.
-new_bytes = _bind(_quick, "wasm_byte_vec_new", None, c_void_p, c_size_t, c_char_p)
+new_bytes = declare(quick, "wasm_byte_vec_new", None, c_void_p, c_size_t, c_char_p)
 new_list = _component("vallist_new_uninit", None, c_void_p, c_size_t)
 new_record = _component("valrecord_new_uninit", None, c_void_p, c_size_t)
 new_tuple = _component("valtuple_new_uninit", None, c_void_p, c_size_t)
@@ -68,15 +74,15 @@ _host_to_any = _component("resource_host_to_any", c_void_p, c_void_p, c_void_p, 
 _any_to_host = _component("resource_any_to_host", c_void_p, c_void_p, c_void_p, c_void_p)
 _host_handle = _component("resource_host_rep", c_uint32, c_void_p)
 _delete_host = _component("resource_host_delete", None, c_void_p)
-_new_error = _bind(_quick, "wasmtime_error_new", c_void_p, c_char_p)
+_new_error = declare(quick, "wasmtime_error_new", c_void_p, c_char_p)
 _DEFINITION = (c_void_p, c_char_p, c_size_t)
 _add_function = _component(
     "linker_instance_add_func", c_void_p, *_DEFINITION, c_void_p, py_object, c_void_p
 )
 _add_resource = _component("linker_instance_add_resource", c_void_p, *_DEFINITION, *[c_void_p] * 4)
-_watch_epoch = _bind(_quick, "wasmtime_store_epoch_deadline_callback", None, *[c_void_p] * 4)
-_call = _bind(
-    _blocking,
+_watch_epoch = declare(quick, "wasmtime_store_epoch_deadline_callback", None, *[c_void_p] * 4)
+_call = declare(
+    blocking,
     "wasmtime_component_func_call",
     c_void_p,
     c_void_p,
@@ -88,17 +94,19 @@ _call = _bind(
 class Context:
     """A store and the guest that runs in it."""
 
-    __slots__ = ("_address", "_found", "_found_address", "guest")
+    __slots__ = ("_found", "_found_address", "address", "guest", "machine")
 
     def __init__(self, address: int, guest: Guest) -> None:
         self.guest = guest
-        self._address = address
+        self.machine: Any = None
+        """The state of a guest that core/ runs."""
+        self.address = address
         self._found = c_void_p()
         self._found_address = ctypes.addressof(self._found)
 
     def read_handle(self, resource: int) -> int:
-        if error := _any_to_host(self._address, resource, self._found_address):
-            raise _error(error)
+        if error := _any_to_host(self.address, resource, self._found_address):
+            raise error_at(error)
         host = self._found.value
         handle: int = _host_handle(host)
         _delete_host(host)
@@ -106,15 +114,15 @@ class Context:
 
     def write_handle(self, handle: int, type_number: int, address: int) -> None:
         host = _new_host(True, handle, type_number)
-        error = _host_to_any(self._address, host, address)
+        error = _host_to_any(self.address, host, address)
         _delete_host(host)
         if error:
-            raise _error(error)
+            raise error_at(error)
 
     def call(self, function: Func, arguments: int, count: int, results: int, wanted: int) -> None:
         raw = ctypes.byref(function._func)
-        if error := _call(raw, self._address, arguments, count, results, wanted):
-            raise _error(error)
+        if error := _call(raw, self.address, arguments, count, results, wanted):
+            raise error_at(error)
 
     def trap(self, failure: BaseException) -> int:
         self.guest.failure = failure
@@ -125,7 +133,7 @@ Handler = Callable[[Context, int, int, int, int], None]
 """Answers a call, given the address and number of its arguments, and the same of its results."""
 
 # A C callback is told only the address of its store, so this cannot belong to any one object.
-_contexts: dict[int, Context] = {}
+contexts: dict[int, Context] = {}
 _DETACHED = "the store has no guest attached; call the guest inside the `attach` block"
 
 
@@ -133,51 +141,51 @@ _DETACHED = "the store has no guest attached; call the guest inside the `attach`
 def bind(store: Store, guest: Guest) -> Iterator[Context]:
     address = ctypes.addressof(store._context().contents)
     context = Context(address, guest)
-    if _contexts.setdefault(address, context) is not context:
+    if contexts.setdefault(address, context) is not context:
         raise ComponentError("the store is already attached; leave that `attach` block first")
     try:
         yield context
     finally:
-        del _contexts[address]
+        del contexts[address]
 
 
-def _callback(result: Any, *parameters: Any) -> Callable[[Callable[..., int | None]], object]:
+def callback(result: Any, *parameters: Any) -> Callable[[Callable[..., int | None]], object]:
     return CFUNCTYPE(result, *parameters)
 
 
 # No exception may leave a callback, not even KeyboardInterrupt: ctypes would return garbage.
-@_callback(c_void_p, py_object, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
+@callback(c_void_p, py_object, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t)
 def _on_call(
     handler: Handler, store: int, _: int, arguments: int, count: int, results: int, wanted: int
 ) -> int | None:
     try:
-        handler(_contexts[store], arguments, count, results, wanted)
+        handler(contexts[store], arguments, count, results, wanted)
     except BaseException as failure:
         return _fail(store, failure)
     return None
 
 
-@_callback(c_void_p, c_void_p, c_void_p, c_uint32)
+@callback(c_void_p, c_void_p, c_void_p, c_uint32)
 def _on_drop(_: int, store: int, handle: int) -> int | None:
     try:
-        _contexts[store].guest.drop(handle)
+        contexts[store].guest.drop(handle)
     except BaseException as failure:
         return _fail(store, failure)
     return None
 
 
-@_callback(c_void_p, c_void_p, c_void_p, ctypes.POINTER(ctypes.c_uint64), c_void_p)
+@callback(c_void_p, c_void_p, c_void_p, ctypes.POINTER(ctypes.c_uint64), c_void_p)
 def _on_epoch(store: int, _: int, ticks: Any, __: int) -> int | None:
     try:
         ticks[0] = 1
-        _contexts[store].guest.check()
+        contexts[store].guest.check()
     except BaseException as failure:
         return _fail(store, failure)
     return None
 
 
 def _fail(store: int, failure: BaseException) -> int:
-    context = _contexts.get(store)
+    context = contexts.get(store)
     return context.trap(failure) if context else _trap(_DETACHED)
 
 
@@ -185,7 +193,7 @@ def define_function(instance: LinkerInstance, name: str, handler: Handler) -> No
     """The linker does not own `handler`: the caller keeps it alive for good."""
     encoded = name.encode()
     if error := _add_function(instance.ptr(), encoded, len(encoded), _on_call, handler, None):
-        raise _error(error)
+        raise error_at(error)
 
 
 def define_resource(instance: LinkerInstance, name: str, type_number: int) -> None:
@@ -195,7 +203,7 @@ def define_resource(instance: LinkerInstance, name: str, type_number: int) -> No
             instance.ptr(), encoded, len(encoded), kind.ptr(), _on_drop, None, None
         )
     if error:
-        raise _error(error)
+        raise error_at(error)
 
 
 def check_guest_each_epoch(store: Store) -> None:
@@ -219,9 +227,9 @@ def is_async(function: FuncType) -> bool:
     return bool(ffi.wasmtime_component_func_type_async(function.ptr()))
 
 
-def refuse_async(config: Config) -> None:
-    """A `stream` or `future` that reaches a host function aborts the process."""
-    ffi.wasmtime_config_wasm_component_model_async_set(config.ptr(), False)
+def allow_async(config: Config, allowed: bool) -> None:
+    for feature in ("async", "more_async_builtins", "async_stackful"):
+        getattr(ffi, f"wasmtime_config_wasm_component_model_{feature}_set")(config.ptr(), allowed)
 
 
 def use_pool(config: Config, **settings: int) -> None:
@@ -238,7 +246,13 @@ def _trap(message: str) -> int:
     return error
 
 
-def _error(address: int) -> WasmtimeError:
+def cause_of(error: WasmtimeError) -> str:
+    """In one line, without the contexts around it or a backtrace."""
+    causes = str(error).partition("Stack backtrace:")[0].rpartition("Caused by:")[2]
+    return ": ".join(re.sub(r"^\d+: ", "", line.strip()) for line in causes.strip().splitlines())
+
+
+def error_at(address: int) -> WasmtimeError:
     return WasmtimeError._from_ptr(ctypes.cast(address, ctypes.POINTER(ffi.wasmtime_error_t)))
 
 
@@ -258,10 +272,7 @@ def check_layout() -> None:
         (len(ffi.wasmtime_component_func_callback_t._argtypes_), 7),
     ]
     if any(found != expected for found, expected in found_and_expected):
-        raise ComponentError(
-            "the installed wasmtime lays out its values in a way that wasmllm does not know; "
-            "reinstall wasmllm, which brings the wasmtime that it needs"
-        )
+        raise ComponentError(UNKNOWN_LAYOUT)
 
 
 check_layout()

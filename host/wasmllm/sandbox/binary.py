@@ -1,61 +1,100 @@
-"""What can be told from a wasm file without compiling it."""
+"""The framing that core modules and components share."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-_MAGIC = b"\0asm"
-_CORE_MODULE = _MAGIC + b"\x01\0\0\0"
-_HEADER_SIZE = 8
-_MODULE_SECTION, _COMPONENT_SECTION, _IMPORT_SECTION, _EXPORT_SECTION = 1, 4, 10, 11
+from wasmllm.errors import ComponentError
+
+T = TypeVar("T")
+
+MAGIC = b"\0asm"
+CORE_MODULE = MAGIC + b"\x01\0\0\0"
+HEADER_SIZE = 8
+MODULE_SECTION, COMPONENT_SECTION = 1, 4
 _MEMORY_SECTION = 5
-_WASI_0_3 = re.compile(rb"wasi:[a-z-]+/[a-z-]+@0\.3\.[0-9]+")
-
-WHAT_WORKS = (
-    "wasmllm runs WASI 0.2 components, as built by `wasmllm build`, spin-sdk 3.x for Python, "
-    "Spin's JS SDK or Rust's wasm32-wasip2 target"
-)
 
 
-def unsupported(binary: bytes) -> str | None:
-    """Why this file cannot be a guest, if that is plain to see."""
-    if binary.startswith(_CORE_MODULE):
-        return "is a core WebAssembly module, not a component"
-    if not binary.startswith(_MAGIC):
-        return "is not a WebAssembly file"
-    for section, content in _sections(memoryview(binary)):
-        if section in (_IMPORT_SECTION, _EXPORT_SECTION) and (name := _WASI_0_3.search(content)):
-            return (
-                f"is a WASI 0.3 component (it uses {name[0].decode()}), "
-                "which spin-sdk 4 and later build by default"
-            )
-    return None
+class Malformed(ComponentError):
+    """The file breaks the rules of WebAssembly."""
 
 
-def count_memories(component: bytes | memoryview) -> int:
-    """Of a valid component, whose nesting is therefore bounded."""
-    count = 0
-    for section, content in _sections(memoryview(component)):
-        if section == _COMPONENT_SECTION:
-            count += count_memories(content)
-        elif section == _MODULE_SECTION:
-            memories = (part for kind, part in _sections(content) if kind == _MEMORY_SECTION)
-            count += sum(_number(part, 0)[0] for part in memories)
+class Unsupported(ComponentError):
+    """The file may be valid, but uses what this host cannot take apart."""
+
+
+class Reader:
+    __slots__ = ("data", "position")
+
+    def __init__(self, data: bytes | memoryview, position: int = 0) -> None:
+        self.data = memoryview(data)
+        self.position = position
+
+    def peek(self) -> int:
+        try:
+            return self.data[self.position]
+        except IndexError:
+            raise Malformed("it ends too early") from None
+
+    def byte(self) -> int:
+        byte = self.peek()
+        self.position += 1
+        return byte
+
+    def number(self) -> int:
+        """In unsigned LEB128."""
+        number = 0
+        for shift in range(0, 70, 7):
+            number |= ((byte := self.byte()) & 0x7F) << shift
+            if byte < 0x80:
+                return number
+        raise Malformed("a number is too long")
+
+    def block(self) -> memoryview:
+        size = self.number()
+        start, self.position = self.position, self.position + size
+        if self.position > len(self.data):
+            raise Malformed("it ends too early")
+        return self.data[start : self.position]
+
+    def name(self) -> str:
+        try:
+            return str(self.block(), "utf-8")
+        except UnicodeDecodeError:
+            raise Malformed("a name is not UTF-8") from None
+
+    def vector(self, item: Callable[[], T]) -> list[T]:
+        """Each item takes at least a byte, so a false count soon meets the end."""
+        return [item() for _ in range(self.number())]
+
+    def optional(self, item: Callable[[], T]) -> T | None:
+        return item() if self.byte() else None
+
+
+def sections(binary: bytes | memoryview) -> Iterator[tuple[int, memoryview]]:
+    reader = Reader(binary, HEADER_SIZE)
+    while reader.position < len(binary):
+        yield reader.byte(), reader.block()
+
+
+def encode_number(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes(encoded) + bytes([number])
+
+
+def encode_block(content: bytes) -> bytes:
+    return encode_number(len(content)) + content
+
+
+def count_memories(binary: bytes | memoryview) -> int:
+    """Of a valid module or component."""
+    count, unread = 0, [binary]
+    while unread:
+        parts = sections(each := unread.pop())
+        if each[:HEADER_SIZE] == CORE_MODULE:
+            count += sum(Reader(part).number() for kind, part in parts if kind == _MEMORY_SECTION)
+        else:
+            unread += (part for kind, part in parts if kind in (MODULE_SECTION, COMPONENT_SECTION))
     return count
-
-
-def _sections(binary: memoryview) -> Iterator[tuple[int, memoryview]]:
-    position = _HEADER_SIZE
-    while position < len(binary):
-        size, start = _number(binary, position + 1)
-        yield binary[position], binary[start : start + size]
-        position = start + size
-
-
-def _number(binary: memoryview, position: int) -> tuple[int, int]:
-    """An unsigned LEB128 number, and the position after it."""
-    number = size = 0
-    for size, byte in enumerate(binary[position : position + 5], 1):
-        number |= (byte & 0x7F) << 7 * (size - 1)
-        if byte < 0x80:
-            break
-    return number, position + size

@@ -1,4 +1,4 @@
-"""Runs a `wasi:cli/run` component as a process would run."""
+"""Runs a `wasi:cli/run` component, or a command of preview 1, as a process would run."""
 
 import signal
 import threading
@@ -9,7 +9,8 @@ from pathlib import Path
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox.guest import Exit, Guest
 from wasmllm.sandbox.interface import Interface
-from wasmllm.sandbox.runtime import Process, Sandbox
+from wasmllm.sandbox.program import Process
+from wasmllm.sandbox.runtime import Sandbox
 from wasmllm.sandbox.values import Err
 
 RUN = ("wasi:cli/run@0.2.6", "run")

@@ -1,18 +1,21 @@
-"""Compiles a component once, and maps the native code from a cache ever after."""
+"""Compiles a module or a component once, and maps the native code from a cache ever after."""
 
 import ctypes
+import functools
 import hashlib
 import logging
 import os
 import platform
-import time
+import secrets
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from filelock import FileLock
-from wasmtime import Config, Engine, WasmtimeError
+from wasmtime import Config, Engine, Module, WasmtimeError
 from wasmtime.component import Component
 
 from wasmllm.errors import ComponentError
@@ -23,82 +26,127 @@ logger = logging.getLogger(__name__)
 
 MAX_COMPONENT_BYTES = 1 << 30
 CACHE_BYTES = 2 << 30
-_ENGINE_SETTINGS_VERSION = 1
+_ENGINE_SETTINGS_VERSION = 2
+_IMPORT_SECTION, _A_RESOURCE = b"\x0a", b"\x03\x01"
+
+Code = TypeVar("Code", Module, Component)
 
 
 @dataclass(frozen=True)
-class Compiled:
-    component: Component
+class Compiled(Generic[Code]):
+    code: Code
     memories: int
     entry: Path | None
     """Its place in the cache."""
 
-    def on(self, engine: Engine) -> "Compiled | None":
+    def on(self, engine: Engine) -> "Compiled[Code] | None":
         """The same native code on another engine, if that can be had without compiling."""
-        component = self.entry and _load(engine, self.entry)
-        return replace(self, component=component) if component else None
+        code = _load(engine, type(self.code), self.entry) if self.entry else None
+        return replace(self, code=code) if code else None
 
 
 def new_engine(**pool: int) -> Engine:
     """Raise `_ENGINE_SETTINGS_VERSION` with any change here that affects the native code."""
     config = Config()
     config.epoch_interruption = True
-    abi.refuse_async(config)
+    config.memory_may_move = False  # The views of core/memory.py depend on it.
+    abi.allow_async(config, False)  # A stream that reached a host function would abort the process.
     if pool:
         abi.use_pool(config, **pool)
     return Engine(config)
 
 
-def compile_component(engine: Engine, path: Path) -> Compiled:
-    content = _read(path)
-    if reason := binary.unsupported(content):
-        raise ComponentError(f"{path} {reason}; {binary.WHAT_WORKS}")
-    try:
-        entry = _entry(content)
-        component = _through_cache(engine, path, content, entry)
-    except OSError as error:
-        logger.warning("cannot use the compile cache (%s); set WASMLLM_CACHE_DIR", error)
-        entry, component = None, _compile(engine, path, content)
-    return Compiled(component, binary.count_memories(content), entry)
-
-
-def _read(path: Path) -> bytes:
+def read(path: Path, name: str) -> bytes:
     try:
         if path.stat().st_size > MAX_COMPONENT_BYTES:
-            raise ComponentError(f"{path} is over 1 GiB; is it the right file?")
+            raise ComponentError(f"{name} is over 1 GiB; is it the right file?")
         if not path.is_file():
-            raise ComponentError(f"{path} is not a file; name a component's .wasm file")
+            raise ComponentError(f"{name} is not a file; name a component's .wasm file")
         return path.read_bytes()
     except OSError as error:
         raise ComponentError(
-            f"cannot read {path}: {error.strerror}; check the path, or build it (`wasmllm build`)"
+            f"cannot read {name}: {error.strerror}; check the path, or build it (`wasmllm build`)"
         ) from None
 
 
-def _entry(content: bytes) -> Path:
-    directory = cache_directory("components")
-    status = directory.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(f"other users can write to {directory}, which holds native code")
+def validate(component: bytes) -> None:
+    """Raise `Malformed` unless all but the bodies of its functions is valid.
+
+    Wasmtime validates a component only on its way to compiling it. So it gets one with a false
+    import at the end: if that is the first thing that it objects to, all before it is sound. The
+    import's name is random, since a component can put any text that it knows into an error.
+    """
+    for _ in binary.sections(component):
+        pass  # The last must end where the file does.
+    name = f"?{secrets.token_hex(16)}"
+    imports = b"\x01\0" + binary.encode_block(name.encode()) + _A_RESOURCE
+    config = Config()
+    abi.allow_async(config, True)
+    try:
+        Component(Engine(config), component + _IMPORT_SECTION + binary.encode_block(imports))
+    except WasmtimeError as error:
+        if name not in str(error):
+            raise binary.Malformed(abi.cause_of(error)) from None
+
+
+def compile_all(
+    engine: Engine, kind: type[Code], contents: Iterable[bytes], name: str
+) -> list[Compiled[Code]]:
+    """Each has its own entry in the cache, so apps share what they have in common."""
+    announce = functools.cache(lambda: logger.info("Compiling %s (only once for each build)", name))
+    directory = _directory()
+
+    def build(content: bytes) -> Code:
+        announce()
+        try:
+            return kind(engine, content)
+        except WasmtimeError as error:
+            raise binary.Malformed(abi.cause_of(error)) from None
+
+    compiled = []
+    for content in contents:
+        entry = _entry(directory, content) if directory else None
+        code = _through_cache(engine, kind, entry, functools.partial(build, content))
+        compiled.append(Compiled(code, binary.count_memories(content), entry))
+    if announce.cache_info().currsize:
+        _return_free_memory()
+    return compiled
+
+
+def _directory() -> Path | None:
+    try:
+        directory = cache_directory("components")
+        status = directory.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"other users can write to {directory}, which holds native code")
+    except OSError as error:
+        logger.warning("cannot use the compile cache (%s); set WASMLLM_CACHE_DIR", error)
+        return None
+    return directory
+
+
+def _entry(directory: Path, content: bytes) -> Path:
     settings = f"{version('wasmtime')}-{_ENGINE_SETTINGS_VERSION}-{platform.machine()}"
     return directory / f"{hashlib.sha256(content).hexdigest()}-{settings}.cwasm"
 
 
-def _through_cache(engine: Engine, path: Path, content: bytes, entry: Path) -> Component:
-    if component := _load(engine, entry):
-        return component
-    with FileLock(entry.with_suffix(".lock")):
-        if component := _load(engine, entry):
-            return component
-        component = _compile(engine, path, content)
-        try:
-            _store(component, entry)
-        except OSError as error:
-            logger.warning("cannot write to the compile cache (%s); set WASMLLM_CACHE_DIR", error)
+def _through_cache(
+    engine: Engine, kind: type[Code], entry: Path | None, build: Callable[[], Code]
+) -> Code:
+    if entry is None:
+        return build()
+    if code := _load(engine, kind, entry):
+        return code
+    try:
+        with FileLock(entry.with_suffix(".lock")):
+            if code := _load(engine, kind, entry):
+                return code
+            code = build()
+            _store(code.serialize(), entry)
+    except OSError as error:
+        logger.warning("cannot write to the compile cache (%s); set WASMLLM_CACHE_DIR", error)
     # Mapped from a file, a guest's initial memory is shared and its code can be paged out.
-    component = _load(engine, entry) or component
-    _return_free_memory()
-    return component
+    return _load(engine, kind, entry) or code or build()
 
 
 def _return_free_memory() -> None:
@@ -107,21 +155,21 @@ def _return_free_memory() -> None:
         trim(0)
 
 
-def _load(engine: Engine, entry: Path) -> Component | None:
+def _load(engine: Engine, kind: type[Code], entry: Path) -> Code | None:
     """None also for an entry that is cut short, or that was made for another processor."""
     try:
-        component = Component.deserialize_file(engine, str(entry))
+        code = kind.deserialize_file(engine, str(entry))
     except WasmtimeError:
         return None
     with suppress(OSError):
         os.utime(entry)
-    return component
+    return code
 
 
-def _store(component: Component, entry: Path) -> None:
+def _store(serialized: bytearray, entry: Path) -> None:
     partial = entry.with_suffix(".partial")
     with partial.open("wb") as file:
-        file.write(component.serialize())
+        file.write(serialized)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(entry)
@@ -138,17 +186,3 @@ def _evict(directory: Path) -> None:
                 path.unlink()
                 path.with_suffix(".lock").unlink(missing_ok=True)
             total += status.st_size
-
-
-def _compile(engine: Engine, path: Path, content: bytes) -> Component:
-    logger.info("Compiling %s (only once for each build)", path.name)
-    started = time.monotonic()
-    try:
-        component = Component(engine, content)
-    except WasmtimeError as error:
-        cause = " ".join(str(error).split("Caused by:")[-1].split())
-        raise ComponentError(
-            f"{path} is not a valid component ({cause}); {binary.WHAT_WORKS}"
-        ) from None
-    logger.debug("Compiled %s in %.1f s", path.name, time.monotonic() - started)
-    return component

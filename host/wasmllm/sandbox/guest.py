@@ -17,6 +17,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_HIGHEST_HANDLE = (1 << 28) - 1
+"""The async ABI packs a handle and four more bits into 32."""
+_UNCHARGED_BYTES = 64 << 10
+
 
 class Interrupted(ComponentError):
     """The host stopped the guest."""
@@ -32,6 +36,10 @@ class Cancelled(Interrupted):
 
 class LimitExceeded(ComponentError):
     """The guest asked for more than `[limits]` allows."""
+
+
+class Trap(ComponentError):
+    """The guest crashed, or broke a rule of its interfaces."""
 
 
 class Exit(Exception):
@@ -71,6 +79,7 @@ class Guest:
             ),
             within=self.ledger.memory,
         )
+        self.transit = Transit(self)
         self._deferred: list[Callable[[], object]] = []
         self._changed = threading.Condition()
         self._cancelled: str | None = None
@@ -103,6 +112,7 @@ class Guest:
                     self._deferred.pop()()
             except Exception:
                 logger.exception("could not free something that %s held", self.name)
+        self.transit.settle()
         self.hosts.clear()
         self.failure = self.prepare = None
 
@@ -112,7 +122,7 @@ class Guest:
             raise LimitExceeded(
                 f"it holds {len(self.handles)} handles; drop some, or raise `limits.max_handles`"
             )
-        while (handle := (self._last_handle + 1) & 0xFFFFFFFF) in self.handles:
+        while (handle := self._last_handle % _HIGHEST_HANDLE + 1) in self.handles:
             self._last_handle = handle
         self._last_handle = handle
         self.handles[handle] = resource
@@ -172,6 +182,30 @@ class Guest:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+
+class Transit:
+    """What the values of one call cost the host while they cross. It is spent before it is used."""
+
+    __slots__ = ("_charge", "_covered", "_spent")
+
+    def __init__(self, guest: Guest) -> None:
+        self._charge = guest.charge()
+        self._covered = _UNCHARGED_BYTES
+        self._spent = 0
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        if self._spent > self._covered:
+            self._charge.resize(self._spent)
+            self._covered = self._spent + _UNCHARGED_BYTES
+
+    def settle(self) -> None:
+        """The values have arrived. Whoever keeps one charges for it."""
+        if self._charge.size:
+            self._charge.close()
+            self._covered = _UNCHARGED_BYTES
+        self._spent = 0
 
 
 def _close(resource: object) -> None:

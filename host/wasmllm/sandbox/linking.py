@@ -9,10 +9,10 @@ from wasmtime import Store, WasmtimeError
 from wasmtime.component import Component, Linker, LinkerInstance
 
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import abi, writing
+from wasmllm.sandbox import abi, reading, writing
 from wasmllm.sandbox.guest import Guest
-from wasmllm.sandbox.interface import Interface
-from wasmllm.sandbox.reflection import Reflection, family
+from wasmllm.sandbox.interface import Interface, Offer, describe, not_served
+from wasmllm.sandbox.reflection import Reflection
 
 _defined: WeakKeyDictionary[Linker, dict[str, set[str]]] = WeakKeyDictionary()
 """One linker may serve many components, but refuses a second definition and cannot be asked."""
@@ -21,7 +21,7 @@ _defined: WeakKeyDictionary[Linker, dict[str, set[str]]] = WeakKeyDictionary()
 def link(linker: Linker, component: Component, interfaces: Iterable[Interface]) -> None:
     """Define those of the component's imports that are among `interfaces`, and no others."""
     try:
-        define_imports(linker, component, interfaces, provided=lambda _: True)
+        define_imports(linker, component, Offer(interfaces), provided=lambda _: True)
     except ComponentError as error:
         raise ComponentError(f"cannot link the component: {error}") from None
 
@@ -37,26 +37,20 @@ def attach(store: Store, guest: Guest) -> Iterator[abi.Context]:
 
 
 def define_imports(
-    linker: Linker,
-    component: Component,
-    interfaces: Iterable[Interface],
-    provided: Callable[[str], bool],
+    linker: Linker, component: Component, offer: Offer, provided: Callable[[str], bool]
 ) -> Reflection:
-    """An import that is neither among `interfaces` nor `provided` already traps when called."""
-    served = {family(interface.name): interface for interface in interfaces}
-    known = {name: interface.declared for name, interface in served.items()}
-    reflection = Reflection(linker.engine, component, known)
+    """An import that is neither in the `offer` nor `provided` already traps when called."""
+    reflection = Reflection(linker.engine, component, offer)
     defined = _defined.setdefault(linker, {})
     for name in reflection.functions:
-        interface = served.get(family(name))
-        if interface is None and provided(name):
+        if not offer.serves(name) and provided(name):
             continue
         try:
             with (
                 linker.root() as root,
                 root.add_instance(name) if name else nullcontext(root) as to,
             ):
-                _define(to, name, interface, reflection, defined.setdefault(name, set()))
+                _define(to, name, offer, reflection, defined.setdefault(name, set()))
         except WasmtimeError as error:
             raise ComponentError(f"{name} cannot be defined in this linker: {error}") from None
     return reflection
@@ -65,7 +59,7 @@ def define_imports(
 def _define(
     instance: LinkerInstance,
     name: str,
-    interface: Interface | None,
+    offer: Offer,
     reflection: Reflection,
     defined: set[str],
 ) -> None:
@@ -74,11 +68,11 @@ def _define(
             abi.define_resource(instance, resource, writing.type_number(handle))
             defined.add(resource)
     for function, found in reflection.functions[name].items():
-        what = f"`{function}` of {name}" if name else f"`{function}`"
-        declared = interface.declared.functions.get(function) if interface else None
-        reflection.check(f"imports {what}", found, declared() if declared else None)
+        what, interface = describe(name, function), offer.find(name, function)
+        expected = interface.signature(function) if interface else None
+        reflection.check(f"imports {what}", found, expected)
         if function not in defined:
-            handler = _handler(interface, function) if declared else _refusal(what)
+            handler = _handler(interface, function) if interface else _refusal(what)
             abi.define_function(instance, function, handler)
             defined.add(function)
 
@@ -86,12 +80,26 @@ def _define(
 # These caches keep the handlers alive for as long as any linker or instance may call them.
 @functools.cache
 def _handler(interface: Interface, function: str) -> abi.Handler:
-    return interface.handler(function)
+    signature, answer = interface.signature(function), interface.answer(function)
+    read = reading.sequence_reader(signature.parameters)
+    write = writing.writer(signature.result) if signature.result else None
+    arity = len(signature.parameters), int(write is not None)
+
+    def handle(context: abi.Context, arguments: int, count: int, result: int, wanted: int) -> None:
+        if (count, wanted) != arity:
+            raise reading.WrongType
+        guest = context.guest
+        guest.transit.settle()  # Wasmtime frees a result only after its call has returned.
+        value = answer(guest, read(context, arguments))
+        if write:
+            write(context, value, result)
+
+    return handle
 
 
 @functools.cache
 def _refusal(what: str) -> abi.Handler:
     def refuse(*_: object) -> None:
-        raise ComponentError(f"it called {what}, which this host does not serve")
+        raise not_served(what)
 
     return refuse

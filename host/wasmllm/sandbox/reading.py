@@ -20,6 +20,7 @@ from wasmllm.sandbox.layout import (
     SCALARS,
     WORD,
     addresses,
+    cost,
     number_array,
     read_pair,
     read_vector,
@@ -53,7 +54,9 @@ def reader(kind: Type) -> Reader:
 
 def _payload_reader(kind: Type) -> Reader:
     match kind:
-        case "string" | types.EnumType():
+        case "string":
+            return _read_string
+        case types.EnumType():
             return lambda _, address: _read_text(address + PAYLOAD)
         case "char":
             return lambda _, address: chr(CHAR.unpack_from(MEMORY, address)[1])
@@ -82,6 +85,7 @@ def _payload_reader(kind: Type) -> Reader:
             return lambda _, address: frozenset(map(_read_text, addresses(address, NAME_SIZE)))
         case HandleType():
             return _handle_reader(kind)
+    raise TypeError(f"wasmtime's component API cannot carry a {kind}")
 
 
 def sequence_reader(kinds: tuple[Type, ...]) -> Callable[[Context, int], list[Any]]:
@@ -103,13 +107,26 @@ def _read_text(address: int) -> str:
     return str(MEMORY[start : start + size], "utf-8")
 
 
-def _list_reader(element: Type) -> Reader:
-    read = reader(element)
-    if not isinstance(element, str) or element not in SCALARS:
-        return lambda context, address: [read(context, at) for at in addresses(address, VALUE_SIZE)]
+def _read_string(context: Context, address: int) -> str:
+    context.guest.transit.spend(3 * read_vector(address)[0])
+    return _read_text(address + PAYLOAD)
 
-    def read_in_bulk(_: Context, address: int) -> Any:
+
+def _list_reader(element: Type) -> Reader:
+    read, each = reader(element), cost(element)
+
+    def read_each(context: Context, address: int) -> Any:
+        places = addresses(address, VALUE_SIZE)
+        context.guest.transit.spend(len(places) * each)
+        return [read(context, at) for at in places]
+
+    if not isinstance(element, str) or element not in SCALARS:
+        return read_each
+
+    def read_in_bulk(context: Context, address: int) -> Any:
         size, start = read_vector(address)
+        # Wasmtime's own copy is made already, and within its budget for a call.
+        context.guest.transit.spend(size * (VALUE_SIZE + 1 if element == "u8" else each))
         if size and MEMORY[start] != KINDS[element]:
             raise WrongType
         if element == "u8" and size <= FEW_BYTES:

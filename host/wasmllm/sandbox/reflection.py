@@ -1,6 +1,5 @@
 """What a component says that it imports and exports."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,26 +8,13 @@ from wasmtime import component as stock
 
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import abi, types
+from wasmllm.sandbox.interface import Offer
 from wasmllm.sandbox.types import HandleType, Signature, Type
-from wasmllm.sandbox.wit import Declaration
-
-_EXCERPT = 120
-
-
-def family(name: str) -> str:
-    """What the names of all compatible versions of an interface share, by semantic versioning."""
-    interface, _, version = name.partition("@")
-    parts = version.partition("+")[0].split(".")
-    if len(parts) != 3 or "-" in parts[2] or parts[:2] == ["0", "0"]:
-        return name
-    return f"{interface}@0.{parts[1]}" if parts[0] == "0" else f"{interface}@{parts[0]}"
 
 
 class Reflection:
-    def __init__(
-        self, engine: Engine, component: stock.Component, known: Mapping[str, Declaration]
-    ) -> None:
-        """`known` holds the host's declarations by family; they give resources their names."""
+    def __init__(self, engine: Engine, component: stock.Component, offer: Offer) -> None:
+        self._offer = offer
         self._engine = engine
         self._component = component.type
         self._resources: list[tuple[stock.ResourceType, HandleType]] = []
@@ -39,9 +25,9 @@ class Reflection:
         for name, imported in self._component.imports(engine).items():
             if isinstance(item := self._item(imported), stock.ComponentInstanceType):
                 for member, exported in item.exports(engine).items():
-                    self._note(name, member, self._item(exported), known.get(family(name)))
+                    self._note(name, member, self._item(exported))
             else:
-                self._note("", name, item, None)
+                self._note("", name, item)
 
     @property
     def exports(self) -> list[str]:
@@ -58,7 +44,6 @@ class Reflection:
         self.check(f"exports `{function}` of {interface}", found, expected)
 
     def check(self, what: str, function: stock.FuncType, expected: Signature | None) -> None:
-        """Wasmtime lets a guest declare any type for a host function, so the host must compare."""
         try:
             if abi.is_async(function):
                 raise TypeError
@@ -69,21 +54,16 @@ class Reflection:
                 f"it {what} with an async function, a stream, a future or a map, none of which "
                 "WASI 0.2 has; rebuild it for WASI 0.2"
             ) from None
-        if expected and found != expected:
-            theirs, ours = _where_they_differ(str(found), str(expected))
-            raise ComponentError(
-                f"it {what} with the wrong type: it has `{theirs}` where the host has `{ours}`; "
-                "rebuild it against the published WIT of that interface"
-            )
+        if expected:
+            types.compare(what, found, expected)
 
-    def _note(self, interface: str, name: str, item: object, declared: Declaration | None) -> None:
+    def _note(self, interface: str, name: str, item: object) -> None:
         functions = self.functions.setdefault(interface, {})
         resources = self.resources.setdefault(interface, {})
         if isinstance(item, stock.FuncType):
             functions[name] = item
         elif isinstance(item, stock.ResourceType) and self._handle(item) is None:
-            ours = declared.types[name]() if declared and name in declared.types else None
-            handle = ours if isinstance(ours, HandleType) else HandleType(interface, name)
+            handle = self._offer.resource(interface, name)
             self._resources.append((item, handle))
             resources[name] = handle
 
@@ -124,15 +104,3 @@ class Reflection:
         if (name := type(kind).__name__.lower()) not in types.PRIMITIVES:
             raise TypeError(name)
         return name
-
-
-def _where_they_differ(first: str, second: str) -> tuple[str, str]:
-    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
-    position = min(len(first), len(second)) if same is None else same
-    start = max(0, position - _EXCERPT // 2)
-
-    def excerpt(text: str) -> str:
-        end = start + _EXCERPT
-        return f"{'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"
-
-    return excerpt(first), excerpt(second)

@@ -13,10 +13,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import runtime
 from wasmllm.sandbox.compiler import new_engine
 from wasmllm.sandbox.guest import Guest
-from wasmllm.sandbox.runtime import Instance, Program, Sandbox, Spare
+from wasmllm.sandbox.program import (
+    MAX_CORE_INSTANCES,
+    MAX_TABLE_ELEMENTS,
+    MAX_TABLES,
+    Instance,
+    Program,
+    Spare,
+)
+from wasmllm.sandbox.runtime import Sandbox
 
 SLOTS = 3
 """One that runs, one that is being cleared, and one for the next guest."""
@@ -73,18 +80,18 @@ def _pooled(sandbox: Sandbox, program: Program, limits: Limits, stack: ExitStack
     # Wasmtime aborts the process if it cannot reserve a pool's addresses.
     confined = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
     full = len(sandbox.pooling_engines) >= MAX_POOLS
-    memories = max(1, program.compiled.memories)
+    memories = program.memories
     if confined or full or memories > _MAX_MEMORIES or limits.instance_memory_mib > _MAX_SLOT_MIB:
         return program
     engine = new_engine(
         total_memories=SLOTS * (memories + 1),  # A heap for garbage-collected values takes one too.
         total_gc_heaps=SLOTS,
         total_stacks=0,
-        total_core_instances=SLOTS * runtime.MAX_CORE_INSTANCES,
-        total_tables=SLOTS * runtime.MAX_TABLES,
+        total_core_instances=SLOTS * MAX_CORE_INSTANCES,
+        total_tables=SLOTS * MAX_TABLES,
         max_memories_per_module=memories,
-        max_tables_per_module=runtime.MAX_TABLES,
-        table_elements=runtime.MAX_TABLE_ELEMENTS,
+        max_tables_per_module=MAX_TABLES,
+        table_elements=MAX_TABLE_ELEMENTS,
         linear_memory_keep_resident=RESIDENT_BYTES // memories,
         table_keep_resident=1 << 20,
     )

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from wasmllm.errors import ComponentError
+
+_EXCERPT = 120
+
 PRIMITIVES = frozenset(
     ("bool", "s8", "u8", "s16", "u16", "s32", "u32", "s64", "u64", "f32", "f64", "char", "string")
 )
@@ -77,14 +81,30 @@ class FlagsType:
 
 @dataclass(frozen=True)
 class HandleType:
-    """A handle to the resource `name`, which `interface` declares."""
+    """A handle to the resource `name`, which the lineage `interface` declares."""
 
     interface: str
     name: str
     owned: bool = True
 
+    @property
+    def resource(self) -> str:
+        return f"{self.interface}.{self.name}"
+
     def __str__(self) -> str:
-        return f"{'own' if self.owned else 'borrow'}<{self.interface}.{self.name}>"
+        return f"{'own' if self.owned else 'borrow'}<{self.resource}>"
+
+
+@dataclass(frozen=True)
+class StreamType:
+    """A stream, or a future: that is a stream of exactly one value."""
+
+    element: Type | None
+    is_future: bool = False
+
+    def __str__(self) -> str:
+        word = "future" if self.is_future else "stream"
+        return f"{word}<{self.element}>" if self.element else word
 
 
 Type = (
@@ -98,6 +118,7 @@ Type = (
     | EnumType
     | FlagsType
     | HandleType
+    | StreamType
 )
 """A primitive is its name in WIT."""
 
@@ -110,3 +131,25 @@ class Signature:
     def __str__(self) -> str:
         result = f" -> {self.result}" if self.result else ""
         return f"func({', '.join(map(str, self.parameters))}){result}"
+
+
+def compare(what: str, found: object, expected: object) -> None:
+    """A guest may declare any type for what it imports or exports, so the host must compare."""
+    if found != expected:
+        theirs, ours = _where_they_differ(str(found), str(expected))
+        raise ComponentError(
+            f"it {what} with the wrong type: it has `{theirs}` where the host has `{ours}`; "
+            "rebuild it against the published WIT of that interface"
+        )
+
+
+def _where_they_differ(first: str, second: str) -> tuple[str, str]:
+    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
+    position = min(len(first), len(second)) if same is None else same
+    start = max(0, position - _EXCERPT // 2)
+
+    def excerpt(text: str) -> str:
+        end = start + _EXCERPT
+        return f"{'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"
+
+    return excerpt(first), excerpt(second)

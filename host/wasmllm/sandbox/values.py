@@ -9,6 +9,7 @@
 | result | `Ok` or `Err` | `Err`, returned or raised; anything else is the ok value |
 | list | a list; bytes for `list<u8>` | a sequence, or a numpy array of numbers |
 | resource | the host's object | the host's object |
+| stream, future | a `Stream` | a `Source`, such as `Items`; for a future, `Pending` |
 """
 
 import keyword

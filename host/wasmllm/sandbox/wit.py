@@ -1,7 +1,7 @@
 """Reads interfaces from WIT files, so that the host expects exactly what guests are built from.
 
-The files are the project's own and the guest toolchain validates them, so this reader only has to
-understand them. Worlds and feature gates are skipped.
+The files are the project's own, and real guests are checked against them, so this reader only has
+to understand them. Worlds and feature gates are skipped.
 """
 
 import functools
@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from wasmllm.sandbox import types
 from wasmllm.sandbox.types import HandleType, Signature, Type
+from wasmllm.sandbox.versions import lineage
 
 WIT_DIRECTORY = Path(__file__).parent.parent / "wit"
 
@@ -45,8 +46,20 @@ def declarations() -> Mapping[str, Declaration]:
 def parse(packages: Iterable[str]) -> dict[str, Declaration]:
     interfaces: dict[str, Declaration] = {}
     for text in packages:
-        _Package(text, interfaces).read()
+        try:
+            _Package(text, interfaces).read()
+        except (IndexError, RecursionError):
+            raise SyntaxError("a WIT package ends too early, or is nested too deep") from None
     return interfaces
+
+
+def _resolve(scope: Declaration | None, name: str) -> Type:
+    if scope is None or name not in scope.types:
+        raise SyntaxError(f"the WIT type `{name}` is not declared")
+    try:
+        return scope.types[name]()
+    except RecursionError:
+        raise SyntaxError(f"the WIT type `{name}` contains itself") from None
 
 
 class _Package:
@@ -78,13 +91,13 @@ class _Package:
             if word == "use":
                 self._use()
             elif word == "resource":
-                self._resource(HandleType(interface, self._name()))
+                self._resource(HandleType(lineage(interface), self._name()))
             elif word in ("type", "record", "variant", "enum", "flags"):
                 name = self._name()
                 self._scope.types[name] = functools.cache(self._definition(word))
             else:
                 self._expect(":")
-                self._expect("func")
+                self._function_keyword()
                 self._scope.functions[word.lstrip("%")] = self._signature()
 
     def _use(self) -> None:
@@ -95,7 +108,7 @@ class _Package:
         def one() -> None:
             name = self._name()
             alias = self._name() if self._accept("as") else name
-            self._scope.types[alias] = lambda: self._interfaces[origin].types[name]()
+            self._scope.types[alias] = lambda: _resolve(self._interfaces.get(origin), name)
 
         self._items("{}", one)
         self._expect(";")
@@ -112,10 +125,15 @@ class _Package:
                 member = f"{handle.name}.{self._name()}"
                 self._expect(":")
                 static = self._accept("static")
-                self._expect("func")
+                self._function_keyword()
                 name = f"[static]{member}" if static else f"[method]{member}"
                 signature = self._signature(() if static else (replace(handle, owned=False),))
             self._scope.functions[name] = signature
+
+    def _function_keyword(self) -> None:
+        """Whether a call blocks is the caller's choice, so `async` changes no type here."""
+        self._accept("async")
+        self._expect("func")
 
     def _signature(
         self, receiver: tuple[Type, ...] = (), result: Type | None = None
@@ -164,11 +182,13 @@ class _Package:
                 case "result", sides:
                     ok, err, *_ = (None if side == "_" else side for side in (*sides, "_", "_"))
                     return types.ResultType(ok, err)
+                case "stream" | "future", elements:
+                    return types.StreamType(next(iter(elements), None), word == "future")
                 case "own" | "borrow", [HandleType() as handle]:
                     return replace(handle, owned=word == "own")
             if word in types.PRIMITIVES or word == "_":
                 return word
-            return scope.types[word.lstrip("%")]()
+            return _resolve(scope, word.lstrip("%"))
 
         return build
 

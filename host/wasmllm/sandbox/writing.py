@@ -20,8 +20,11 @@ from wasmllm.sandbox.layout import (
     FEW_BYTES,
     OPTION,
     SCALARS,
+    VALUE_COST,
     WORD,
     addresses,
+    as_array,
+    cost,
     number_array,
     read_vector,
     unambiguous,
@@ -36,7 +39,7 @@ _RESULT = struct.Struct("=B7x?7xQ")
 
 def type_number(handle: HandleType) -> int:
     """Tells wasmtime's resource types apart, and from the small numbers an embedder would pick."""
-    return zlib.crc32(f"{handle.interface}.{handle.name}".encode()) | 1 << 31
+    return zlib.crc32(handle.resource.encode()) | 1 << 31
 
 
 @functools.cache
@@ -66,6 +69,7 @@ def writer(kind: Type) -> Writer:
             return _flags_writer(kind)
         case HandleType():
             return _handle_writer(kind)
+    raise TypeError(f"wasmtime's component API cannot carry a {kind}")
 
 
 def sequence_writer(kinds: tuple[Type, ...]) -> Writer:
@@ -95,8 +99,9 @@ def _write_char(_: Context, value: str, address: int) -> None:
     CHAR.pack_into(MEMORY, address, KINDS["char"], ord(value))
 
 
-def _write_string(_: Context, value: str, address: int) -> None:
+def _write_string(context: Context, value: str, address: int) -> None:
     encoded = value.encode(errors="replace")
+    context.guest.transit.spend(2 * len(encoded))
     abi.new_bytes(address + PAYLOAD, len(encoded), encoded)
     MEMORY[address] = KINDS["string"]
 
@@ -126,9 +131,10 @@ def _flags_writer(kind: types.FlagsType) -> Writer:
 
 
 def _list_writer(element: Type) -> Writer:
-    write_element = writer(element)
+    write_element, each = writer(element), cost(element)
 
     def write(context: Context, values: Any, address: int) -> None:
+        context.guest.transit.spend(len(values) * each)
         abi.new_list(address + PAYLOAD, len(values))
         MEMORY[address] = KINDS["list"]
         for value, at in zip(values, addresses(address, VALUE_SIZE), strict=True):
@@ -138,8 +144,9 @@ def _list_writer(element: Type) -> Writer:
         return write
     dtype, tag = np.dtype(SCALARS[element]), KINDS[element]
 
-    def write_in_bulk(_: Context, values: Any, address: int) -> None:
-        numbers = _as_array(values, dtype)
+    def write_in_bulk(context: Context, values: Any, address: int) -> None:
+        context.guest.transit.spend(len(values) * VALUE_COST)
+        numbers = as_array(values, dtype)
         abi.new_list(address + PAYLOAD, len(numbers))
         MEMORY[address] = KINDS["list"]
         target = number_array(address, element)
@@ -149,6 +156,7 @@ def _list_writer(element: Type) -> Writer:
     def write_bytes(context: Context, values: Any, address: int) -> None:
         if not isinstance(values, bytes) or len(values) > FEW_BYTES:
             return write_in_bulk(context, values, address)
+        context.guest.transit.spend(len(values) * VALUE_COST)
         image = bytearray(_BYTE * len(values))
         image[PAYLOAD::VALUE_SIZE] = values
         abi.new_list(address + PAYLOAD, len(values))
@@ -157,14 +165,6 @@ def _list_writer(element: Type) -> Writer:
         MEMORY[start : start + len(image)] = image
 
     return write_bytes if element == "u8" else write_in_bulk
-
-
-def _as_array(values: Any, dtype: np.dtype[Any]) -> Any:
-    if isinstance(values, bytes | bytearray | memoryview):
-        values = np.frombuffer(values, np.uint8)
-    if isinstance(values, np.ndarray) and values.dtype != dtype and dtype.kind != "f":
-        values = values.tolist()  # numpy checks the range of Python's integers, but not its own.
-    return np.asarray(values, dtype)
 
 
 def _tuple_writer(kind: types.TupleType) -> Writer:

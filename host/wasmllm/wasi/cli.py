@@ -1,9 +1,10 @@
 """wasi:cli for a guest that answers a request: no input, no terminal, and output in the log."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from wasmllm.sandbox import Err, Exit, Guest, Interface, Ok
+from wasmllm.sandbox import Err, Exit, Guest, Interface, Items, Ok, Pending, Stream
 from wasmllm.wasi.io import CHUNK_BYTES, InputStream, OutputStream
 
 logger = logging.getLogger("wasmllm.guest")
@@ -64,6 +65,16 @@ class _LogStream(OutputStream):
         self._log.write(self._name, data)
 
 
+@dataclass(frozen=True)
+class Invocation:
+    """A trigger provides this to a guest that takes its request as a command would."""
+
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    stdin: InputStream
+    stdout: OutputStream
+
+
 class Cli:
     def __init__(self, guest: Guest, environment: Mapping[str, str]) -> None:
         self._guest = guest
@@ -71,13 +82,17 @@ class Cli:
         self._log = _Log(guest)
 
     def get_environment(self) -> list[tuple[str, str]]:
-        return list(self._environment.items())
+        """What the operator set stands, whatever a request says."""
+        invoked = self._invocation.environment if self._invocation else {}
+        return list({**invoked, **self._environment}.items())
 
     def get_arguments(self) -> list[str]:
-        return []
+        return list(self._invocation.arguments) if self._invocation else []
 
     def initial_cwd(self) -> None:
         return None
+
+    get_initial_cwd = initial_cwd
 
     def exit(self, status: Ok | Err) -> None:
         raise Exit(int(isinstance(status, Err)))
@@ -86,10 +101,11 @@ class Cli:
         raise Exit(code)
 
     def get_stdin(self) -> InputStream:
-        return InputStream(self._guest)
+        return self._invocation.stdin if self._invocation else InputStream(self._guest)
 
     def get_stdout(self) -> OutputStream:
-        return _LogStream(self._guest, self._log, "stdout")
+        invocation = self._invocation
+        return invocation.stdout if invocation else _LogStream(self._guest, self._log, "stdout")
 
     def get_stderr(self) -> OutputStream:
         return _LogStream(self._guest, self._log, "stderr")
@@ -102,11 +118,51 @@ class Cli:
     def close(self) -> None:
         self._log.close()
 
+    def read_via_stream(self) -> tuple[Items, Pending]:
+        return Items(b""), Pending()
 
-INTERFACES = tuple(
-    Interface(f"wasi:cli/{name}@0.2.6", Cli)
-    for name in (
-        *("environment", "exit", "stdin", "stdout", "stderr", "terminal-input", "terminal-output"),
-        *("terminal-stdin", "terminal-stdout", "terminal-stderr"),
-    )
+    @property
+    def _invocation(self) -> Invocation | None:
+        return self._guest.hosts.get(Invocation)
+
+
+class _Drain:
+    """Takes a stream of WASI 0.3 to the log."""
+
+    abandoned = ended = False
+
+    def __init__(self, output: OutputStream, data: Stream) -> None:
+        self.room, self.put = output.room, output.put
+        data.forward(self)
+
+    def finish(self, complete: bool) -> None:
+        self.ended = True
+
+
+@dataclass(frozen=True)
+class Stdout:
+    cli: Cli
+
+    def write_via_stream(self, data: Stream) -> Pending:
+        drain = _Drain(self._output(), data)
+        return Pending(lambda: drain.ended)
+
+    def _output(self) -> OutputStream:
+        return self.cli.get_stdout()
+
+
+class Stderr(Stdout):
+    def _output(self) -> OutputStream:
+        return self.cli.get_stderr()
+
+
+_NAMES = (
+    *("environment", "exit", "stdin", "terminal-input", "terminal-output"),
+    *("terminal-stdin", "terminal-stdout", "terminal-stderr"),
+)
+INTERFACES = (
+    *(Interface(f"wasi:cli/{name}@0.2.6", Cli) for name in (*_NAMES, "stdout", "stderr")),
+    *(Interface(f"wasi:cli/{name}@0.3.0", Cli) for name in _NAMES),
+    Interface("wasi:cli/stdout@0.3.0", Stdout),
+    Interface("wasi:cli/stderr@0.3.0", Stderr),
 )

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from wasmllm.sandbox import Guest, Interface
+from wasmllm.sandbox import Guest, Interface, Pending
 from wasmllm.wasi.io import Pollable
 
 _BILLION = 10**9
@@ -36,16 +36,29 @@ class MonotonicClock:
     def subscribe_duration(self, duration: int) -> Pollable:
         return self.subscribe_instant(self.now() + duration)
 
+    def wait_until(self, when: int) -> Pending:
+        return Pending(lambda: False, due=when / _BILLION)
+
+    def wait_for(self, duration: int) -> Pending:
+        return self.wait_until(self.now() + duration)
+
+    get_resolution = resolution
+
 
 class WallClock:
     def now(self) -> dict[str, int]:
         return datetime(time.time_ns())
 
     def resolution(self) -> dict[str, int]:
-        return datetime(_resolution("time"))
+        return datetime(self.get_resolution())
+
+    def get_resolution(self) -> int:
+        return _resolution("time")
 
 
 INTERFACES = (
     Interface("wasi:clocks/monotonic-clock@0.2.6", MonotonicClock),
     Interface("wasi:clocks/wall-clock@0.2.6", WallClock),
+    Interface("wasi:clocks/monotonic-clock@0.3.0", MonotonicClock),
+    Interface("wasi:clocks/system-clock@0.3.0", WallClock),
 )

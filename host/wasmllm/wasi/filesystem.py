@@ -11,14 +11,15 @@ import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from wasmllm.errors import ConfigError
-from wasmllm.sandbox import Err, Guest, Interface
+from wasmllm.sandbox import Err, Guest, Interface, Items, Pending, Stream
 from wasmllm.wasi.clocks import datetime
 from wasmllm.wasi.io import CHUNK_BYTES, InputStream, StreamFailure, stream_error
 
 MAX_PATH_LENGTH = 4096
+_ENTRY_BYTES = 200
 _ERROR_CODES = {errno.ENOENT: "no-entry", errno.EACCES: "access", errno.EPERM: "not-permitted"}
 
 
@@ -61,7 +62,7 @@ def _status(file: File) -> os.stat_result:
     return status
 
 
-def _error_code(error: OSError) -> str:
+def error_code(error: OSError) -> str:
     return _ERROR_CODES.get(error.errno or 0, "io")
 
 
@@ -82,7 +83,7 @@ class Descriptor:
     ) -> "Descriptor":
         if how & {"create", "truncate"} or access & {"write", "mutate-directory"}:
             raise Err("read-only")
-        return self._open(f"{path}/" if "directory" in how and path else path)
+        return self.find(f"{path}/" if "directory" in how and path else path)
 
     def read(self, size: int, offset: int) -> tuple[bytes, bool]:
         file, opened = self._file()
@@ -107,7 +108,7 @@ class Descriptor:
         return DirectoryEntries(iter(self._node.entries.items()))
 
     def readlink_at(self, path: str) -> NoReturn:
-        self._open(path)
+        self.find(path)
         raise Err("invalid")
 
     def advise(self, *_: object) -> None:
@@ -124,7 +125,7 @@ class Descriptor:
     def get_type(self) -> str:
         return _kind(self._node)
 
-    def stat(self) -> dict[str, object]:
+    def stat(self) -> dict[str, Any]:
         status = self._status
         return {
             "type": self.get_type(),
@@ -136,7 +137,7 @@ class Descriptor:
         }
 
     def stat_at(self, _: frozenset[str], path: str) -> dict[str, object]:
-        return self._open(path).stat()
+        return self.find(path).stat()
 
     def is_same_object(self, other: "Descriptor") -> bool:
         return self._node is other._node
@@ -147,7 +148,7 @@ class Descriptor:
         return {"lower": int.from_bytes(digest[:8]), "upper": int.from_bytes(digest[8:16])}
 
     def metadata_hash_at(self, _: frozenset[str], path: str) -> dict[str, int]:
-        return self._open(path).metadata_hash()
+        return self.find(path).metadata_hash()
 
     def write(self, *_: object) -> NoReturn:
         raise Err("bad-descriptor")
@@ -165,7 +166,7 @@ class Descriptor:
             raise Err("is-directory")
         return self._node, self._status
 
-    def _open(self, path: str) -> "Descriptor":
+    def find(self, path: str) -> "Descriptor":
         if len(path) > MAX_PATH_LENGTH:
             raise Err("name-too-long")
         if path.startswith("/"):
@@ -185,7 +186,7 @@ class Descriptor:
                 trail.append(here.entries[name])
             elif name not in ("", "."):
                 raise Err("no-entry")
-        return Descriptor(self._guest, trail[-1])
+        return type(self)(self._guest, trail[-1])
 
 
 class _FileStream(InputStream):
@@ -199,7 +200,7 @@ class _FileStream(InputStream):
             data, ended = self._file.read(size, self._offset) if self._file else (b"", True)
         except OSError as error:
             self._file = None
-            raise stream_error(StreamFailure(str(error.strerror), _error_code(error))) from None
+            raise stream_error(StreamFailure(str(error.strerror), error_code(error))) from None
         if ended:
             raise stream_error()
         self._offset += len(data)
@@ -218,20 +219,82 @@ class DirectoryEntries:
 class Filesystem:
     guest: Guest
     root: Directory
+    descriptor = Descriptor
 
     def get_directories(self) -> list[tuple[Descriptor, str]]:
-        return [(Descriptor(self.guest, self.root), "/")] if self.root.entries else []
+        return [(self.descriptor(self.guest, self.root), "/")] if self.root.entries else []
 
     def filesystem_error_code(self, failure: StreamFailure) -> str | None:
         return failure.filesystem_code
 
 
+class _Contents:
+    """A file as a stream of WASI 0.3."""
+
+    def __init__(self, file: Descriptor, offset: int) -> None:
+        self.outcome: Err | None = None
+        self._file, self._offset = file, offset
+        self._has_ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def exhausted(self) -> bool:
+        return self._has_ended
+
+    def take(self, size: int) -> bytes:
+        data = b""
+        try:
+            data, self._has_ended = self._file.read(size, self._offset)
+        except (Err, OSError) as error:
+            self.outcome = Err(error.value if isinstance(error, Err) else error_code(error))
+            self._has_ended = True
+        self._offset += len(data)
+        return data
+
+    def abandon(self) -> None:
+        self._has_ended = True
+
+
+class StreamingDescriptor(Descriptor):
+    """That of WASI 0.3, where a stream comes with a future that says how it went."""
+
+    def read_via_stream(self, offset: int) -> Any:
+        contents = _Contents(self, offset)
+        return contents, Pending(contents.exhausted, lambda: contents.outcome)
+
+    def read_directory(self) -> Any:
+        if isinstance(self._node, File):
+            return Items(()), Pending(result=lambda: Err("not-directory"))
+        charge = self._guest.charge(_ENTRY_BYTES * len(self._node.entries))
+        return Items(
+            [*iter(super().read_directory().read_directory_entry, None)], charge
+        ), Pending()
+
+    def write_via_stream(self, data: Stream, _offset: int = 0) -> Pending:  # type: ignore[override]
+        data.source.abandon()
+        return Pending(result=lambda: Err("bad-descriptor"))
+
+    append_via_stream = write_via_stream  # type: ignore[assignment]
+
+
+class StreamingFilesystem(Filesystem):
+    descriptor = StreamingDescriptor
+
+
 INTERFACES = (
+    Interface("wasi:filesystem/preopens@0.3.0", StreamingFilesystem),
+    Interface(
+        "wasi:filesystem/types@0.3.0",
+        None,
+        {"descriptor": StreamingDescriptor},
+        {OSError: error_code},
+    ),
     Interface("wasi:filesystem/preopens@0.2.6", Filesystem),
     Interface(
         "wasi:filesystem/types@0.2.6",
         Filesystem,
         {"descriptor": Descriptor, "directory-entry-stream": DirectoryEntries},
-        errors={OSError: _error_code},
+        errors={OSError: error_code},
     ),
 )

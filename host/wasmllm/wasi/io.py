@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from wasmllm.sandbox import Err, Guest, Interface, Trap, Variant
 
 CHUNK_BYTES = 64 << 10
-"""The most that one read or write moves. Wasmtime spends about 70 bytes on each byte in flight."""
+"""The most that one read or write moves. A component that runs whole pays 80 bytes for each."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,9 @@ class InputStream:
 
     def subscribe(self) -> Pollable:
         return Pollable(self.guest, self.readable)
+
+    def close(self) -> None:
+        """Most hold nothing."""
 
 
 class OutputStream(ABC):

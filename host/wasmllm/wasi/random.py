@@ -21,11 +21,13 @@ class Random:
     def insecure_seed(self) -> tuple[int, int]:
         return self.get_random_u64(), self.get_random_u64()
 
+    get_insecure_seed = insecure_seed
     get_insecure_random_bytes = get_random_bytes
     get_insecure_random_u64 = get_random_u64
 
 
 INTERFACES = tuple(
-    Interface(f"wasi:random/{name}@0.2.6", Random)
+    Interface(f"wasi:random/{name}@{version}", Random)
     for name in ("random", "insecure", "insecure-seed")
+    for version in ("0.2.6", "0.3.0")
 )

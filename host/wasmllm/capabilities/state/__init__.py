@@ -18,6 +18,7 @@ def _configure(app: AppContext) -> Prepare:
         stores = {label: opened["key_value_store", label] for label in grants.key_value_stores}
         databases = {label: opened["sqlite_database", label] for label in grants.sqlite_databases}
         keys = guest.provide(key_value.KeyValue(guest, stores))
+        guest.provide(key_value.StreamingKeyValue(keys))
         guest.provide(key_value.NumberedKeyValue(guest, keys))
         guest.provide(sqlite.NumberedSqlite(guest.provide(sqlite.Sqlite(guest, databases))))
 

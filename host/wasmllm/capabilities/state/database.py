@@ -2,16 +2,17 @@
 
 import random
 import sqlite3
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
-from wasmllm.sandbox import Guest
+from wasmllm.sandbox import Guest, Items
 
 LOCK_PATIENCE_SECONDS = 30.0
 
@@ -67,7 +68,7 @@ class Session:
     def __init__(self, database: Database, guest: Guest) -> None:
         self._guest = guest
         self._waiting = database.waiting
-        # A byte on its way into a guest takes many times its size in the host.
+        # SQLite and Python each hold a copy, and Python's objects outweigh a small value.
         self._max_bytes = min(guest.limits.host_memory_mib << 17, 1 << 29)
         self._closing = threading.Lock()
         self._closed = False
@@ -118,6 +119,10 @@ class Session:
     def measure(self, size: int) -> None:
         if size > self._max_bytes:
             raise self._too_large()
+
+    def stream(self, items: Sequence[Any], objects: Iterable[object]) -> Items:
+        """A result that the guest reads later, and whose `objects` it is charged for until then."""
+        return Items(items, self._guest.charge(sum(8 + sys.getsizeof(x) for x in objects)))
 
     def interrupt(self) -> None:
         """From any thread."""

@@ -1,12 +1,13 @@
-"""Key-value stores: Spin's interface in its two versions, and wasi:keyvalue."""
+"""Key-value stores: Spin's interface in its three versions, and wasi:keyvalue."""
 
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from wasmllm.capabilities.state.database import Database, Session, StateError, size_of
 from wasmllm.capabilities.state.labels import Labels
-from wasmllm.sandbox import Err, Guest, Interface, Variant
+from wasmllm.sandbox import Err, Guest, Interface, Items, Pending, Variant
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS spin_key_value (
     store TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (store, key)
@@ -44,6 +45,19 @@ class Store:
         statement = f"{_KEYS} AND key >= ? ORDER BY key LIMIT {KEYS_A_PAGE + 1}"
         keys = [key for (key,) in self.session.execute(statement, (self.label, cursor or ""))[1]]
         return {"cursor": keys.pop() if len(keys) > KEYS_A_PAGE else None, "keys": keys}
+
+
+@dataclass(frozen=True)
+class StreamingStore(Store):
+    """That of `spin:key-value` 3, which lists its keys in a stream."""
+
+    def get_keys(self) -> Any:
+        try:
+            keys = super().get_keys()
+        except StateError as error:
+            failure = Err(_other(error))
+            return Items(()), Pending(result=lambda: failure)
+        return self.session.stream(keys, keys), Pending()
 
 
 class Snapshot:
@@ -117,6 +131,14 @@ class KeyValue:
             session.close()
 
 
+@dataclass(frozen=True)
+class StreamingKeyValue:
+    key_value: KeyValue
+
+    def store_open(self, label: str) -> StreamingStore:
+        return StreamingStore(self.key_value.open(label).session, label)
+
+
 class NumberedKeyValue:
     """The unversioned interface, where a store is a number."""
 
@@ -169,6 +191,12 @@ INTERFACES = (
     Interface(_WASI.format("atomics"), KeyValue, {"cas": Snapshot}, {StateError: _other}),
     Interface(_WASI.format("batch"), KeyValue, errors={StateError: _other}),
     Interface("fermyon:spin/key-value@2.0.0", KeyValue, {"store": Store}, {StateError: _other}),
+    Interface(
+        "spin:key-value/key-value@3.0.0",
+        StreamingKeyValue,
+        {"store": StreamingStore},
+        {StateError: _other},
+    ),
     Interface(
         "fermyon:spin/key-value",
         NumberedKeyValue,

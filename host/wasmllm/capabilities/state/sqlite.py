@@ -1,16 +1,17 @@
-"""Spin's `sqlite` interface in its three versions, which run a guest's own SQL."""
+"""Spin's `sqlite` interface in its four versions, which run a guest's own SQL."""
 
 import itertools
 import sqlite3
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from wasmllm.capabilities.state.database import Database, Full, Session, StateError
+from wasmllm.capabilities.state.database import Database, Full, Row, Session, StateError
 from wasmllm.capabilities.state.labels import Labels
-from wasmllm.sandbox import Err, Guest, Interface, Interrupted, Variant
+from wasmllm.sandbox import Err, Guest, Interface, Interrupted, Pending, Variant
 
 _CASES = {int: "integer", float: "real", str: "text", bytes: "blob", type(None): "null"}
 _DENIED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
@@ -33,20 +34,41 @@ _HOSTS_PRAGMAS = frozenset(
 """Apps set these out of habit. They can be read, and setting them does nothing."""
 
 
+class _Results(Sequence[Any]):
+    """Rows in the interface's form, which is several times larger, and so is made one at a time."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Results(self._rows[index])
+        return {"values": [Variant(_CASES[type(value)], value) for value in self._rows[index]]}
+
+
 class Connection:
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def execute(self, statement: str, parameters: list[Variant]) -> dict[str, object]:
         columns, rows = self._session.execute(statement, [value.value for value in parameters])
-        results = [{"values": [Variant(_CASES[type(v)], v) for v in row]} for row in rows]
-        return {"columns": columns, "rows": results}
+        return {"columns": columns, "rows": _Results(rows)}
+
+    def execute_async(self, statement: str, parameters: list[Variant]) -> tuple[object, ...]:
+        columns, rows = self._session.execute(statement, [value.value for value in parameters])
+        stream = self._session.stream(_Results(rows), itertools.chain(rows, *rows))
+        return columns, stream, Pending()
 
     def last_insert_rowid(self) -> int:
         return int(self._session.execute("SELECT last_insert_rowid()")[1][0][0])
 
     def changes(self) -> int:
         return int(self._session.execute("SELECT changes()")[1][0][0])
+
+    last_insert_rowid_async, changes_async = last_insert_rowid, changes
 
     def close(self) -> None:
         self._session.close()
@@ -68,6 +90,8 @@ class Sqlite:
             self._watchdog = self._guest.provide(_Watchdog(self._guest))
         self._watchdog.watch(session)
         return Connection(session)
+
+    connection_open_async = connection_open
 
 
 class NumberedSqlite:
@@ -144,6 +168,7 @@ def _error(error: StateError) -> Variant:
 
 
 INTERFACES = (
+    Interface("spin:sqlite/sqlite@3.1.0", Sqlite, {"connection": Connection}, {StateError: _error}),
     Interface("spin:sqlite/sqlite@3.0.0", Sqlite, {"connection": Connection}, {StateError: _error}),
     Interface(
         "fermyon:spin/sqlite@2.0.0", Sqlite, {"connection": Connection}, {StateError: _error}

@@ -6,9 +6,24 @@ from wasmllm.wasi.http.errors import HttpError
 from wasmllm.wasi.http.fields import Fields
 from wasmllm.wasi.http.outbound import FutureResponse, Network, Origin, Outbound
 
-__all__ = ["HANDLE", "OUTGOING_HANDLER", "TYPES", "HttpError", "Network", "Origin", "Outbound"]
+__all__ = [
+    "HANDLE",
+    "HANDLERS",
+    "HANDLE_ASYNC",
+    "HANDLE_WHOLE",
+    "OUTGOING_HANDLER",
+    "TYPES",
+    "HttpError",
+    "Network",
+    "Origin",
+    "Outbound",
+]
 
 HANDLE = ("wasi:http/incoming-handler@0.2.6", "handle")
+HANDLE_ASYNC = ("wasi:http/handler@0.3.0", "handle")
+HANDLE_WHOLE = ("fermyon:spin/inbound-http", "handle-request")
+HANDLERS = (HANDLE, HANDLE_ASYNC, HANDLE_WHOLE)
+"""What a guest may export to take requests. The first that it has is called."""
 
 TYPES = Interface(
     "wasi:http/types@0.2.6",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from wasmllm.sandbox import Err, Guest, Ok, Trap
 from wasmllm.wasi.http.errors import HttpError
-from wasmllm.wasi.http.pipe import Pipe
+from wasmllm.wasi.http.pipe import CAPACITY, Pipe
 from wasmllm.wasi.io import InputStream, OutputStream, Pollable, StreamFailure, stream_error
 
 
@@ -32,6 +32,30 @@ class _BodyReader(InputStream):
 
     def close(self) -> None:
         self.open = False
+
+
+class HeldBody(InputStream):
+    """A whole body, for interfaces that do not stream. Raises `HttpError` if it is cut short."""
+
+    def __init__(self, guest: Guest, pipe: Pipe) -> None:
+        super().__init__(guest)
+        self.data = bytearray()
+        self._charge = guest.charge()
+        self._taken = 0
+        while not pipe.exhausted():
+            guest.wait(pipe.readable)
+            chunk = pipe.take(CAPACITY)
+            self._charge.resize(len(self.data) + len(chunk))
+            self.data += chunk
+        if pipe.error:
+            raise HttpError(*pipe.error.code)
+
+    def take(self, size: int) -> bytes:
+        if self._taken == len(self.data):
+            raise stream_error()
+        data = bytes(self.data[self._taken : self._taken + size])
+        self._taken += len(data)
+        return data
 
 
 class IncomingBody:
@@ -70,13 +94,18 @@ class FutureTrailers:
     def subscribe(self) -> Pollable:
         return Pollable(self._guest, lambda: self._pipe.ended)
 
+    def ending(self) -> Ok | Err | None:
+        if not self._pipe.ended:
+            return None
+        return Err(self._pipe.error.code) if self._pipe.error else Ok()
+
     def get(self) -> Ok | Err | None:
         if not self._pipe.ended:
             return None
         if self._taken:
             return Err()
         self._taken = True
-        return Ok(Err(self._pipe.error.code) if self._pipe.error else Ok())
+        return Ok(self.ending())
 
 
 class _BodyWriter(OutputStream):

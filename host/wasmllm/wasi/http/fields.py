@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from wasmllm.sandbox import Err, Guest, LimitExceeded
+from wasmllm.sandbox import Err, Guest, LimitExceeded, Trap
 
 Entry = tuple[str, bytes]
 
@@ -44,6 +44,14 @@ class Fields:
             _check(name, [value])
         return cls(guest, entries, mutable=True)
 
+    @classmethod
+    def lenient(cls, guest: Guest, entries: Iterable[Entry]) -> "Fields":
+        """For interfaces that cannot refuse a header: those of the connection are left out."""
+        try:
+            return cls.checked(guest, [x for x in entries if x[0].lower() not in FORBIDDEN])
+        except Err:
+            raise Trap("it gave a header with a malformed name, or a control character") from None
+
     def get(self, name: str) -> list[bytes]:
         wanted = name.lower() if name.isascii() else None
         return [value for key, value in self._entries if key.lower() == wanted]
@@ -59,12 +67,19 @@ class Fields:
     def delete(self, name: str) -> None:
         self.set(name, [])
 
+    def get_and_delete(self, name: str) -> list[bytes]:
+        values = self.get(name)
+        self.delete(name)
+        return values
+
     def append(self, name: str, value: bytes) -> None:
         _check(name, [value])
         self._replace([*self._entries, (name, value)])
 
     def entries(self) -> list[Entry]:
         return self._entries
+
+    copy_all = entries
 
     def clone(self) -> "Fields":
         return Fields(self._guest, self._entries, mutable=True)

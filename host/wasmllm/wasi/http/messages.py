@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wasmllm.sandbox import Err, Guest, Ok, Variant
+from wasmllm.sandbox import Err, Guest, Ok, Trap, Variant
 from wasmllm.waking import Signal
 from wasmllm.wasi.http.bodies import FutureTrailers, IncomingBody, OutgoingBody
 from wasmllm.wasi.http.fields import TOKEN, Entry, Fields
@@ -24,6 +24,10 @@ class RequestHead:
     authority: str
     path_with_query: str
     headers: list[Entry]
+
+
+def method_case(method: str) -> Variant:
+    return Variant(method.lower()) if method in _METHODS else Variant("other", method)
 
 
 class _Incoming:
@@ -53,8 +57,7 @@ class IncomingRequest(_Incoming):
         self._head = head
 
     def method(self) -> Variant:
-        method = self._head.method
-        return Variant(method.lower()) if method in _METHODS else Variant("other", method)
+        return method_case(self._head.method)
 
     def scheme(self) -> Variant:
         return Variant(self._head.scheme.upper())
@@ -103,6 +106,16 @@ class OutgoingResponse(_Outgoing):
     def __init__(self, guest: Guest, headers: Fields) -> None:
         super().__init__(guest, headers, "HTTP-response-body-size")
         self._status = 200
+
+    @classmethod
+    def with_status(cls, guest: Guest, headers: Fields, status: int) -> "OutgoingResponse":
+        """For interfaces that cannot refuse one."""
+        response = cls(guest, headers)
+        try:
+            response.set_status_code(status)
+        except Err:
+            raise Trap(f"it answered with the status {status}, which HTTP lacks") from None
+        return response
 
     def status_code(self) -> int:
         return self._status
@@ -159,30 +172,37 @@ class OutgoingRequest(_Outgoing):
         self._charge.resize(sum(self._sizes.values()))
 
 
+@dataclass
 class RequestOptions:
     """Time-outs in nanoseconds."""
 
     connect: int | None = None
     first_byte: int | None = None
     between_bytes: int | None = None
+    is_frozen: bool = False
 
     def connect_timeout(self) -> int | None:
         return self.connect
 
     def set_connect_timeout(self, duration: int | None) -> None:
-        self.connect = duration
+        self.connect = self._admit(duration)
 
     def first_byte_timeout(self) -> int | None:
         return self.first_byte
 
     def set_first_byte_timeout(self, duration: int | None) -> None:
-        self.first_byte = duration
+        self.first_byte = self._admit(duration)
 
     def between_bytes_timeout(self) -> int | None:
         return self.between_bytes
 
     def set_between_bytes_timeout(self, duration: int | None) -> None:
-        self.between_bytes = duration
+        self.between_bytes = self._admit(duration)
+
+    def _admit(self, duration: int | None) -> int | None:
+        if self.is_frozen:
+            raise Err("immutable")
+        return duration
 
 
 class ResponseOutparam:
@@ -190,6 +210,10 @@ class ResponseOutparam:
         self.answer: OutgoingResponse | Variant | None = None
         """The response, or the guest's `error-code`."""
         self.changed = Signal()
+
+    def set(self, answer: OutgoingResponse | Variant) -> None:
+        self.answer = answer
+        self.changed.notify()
 
 
 @dataclass(frozen=True)
@@ -214,8 +238,7 @@ class Types:
         return RequestOptions()
 
     def response_outparam_set(self, outparam: ResponseOutparam, answer: Ok | Err) -> None:
-        outparam.answer = answer.value
-        outparam.changed.notify()
+        outparam.set(answer.value)
 
     def incoming_body_finish(self, body: IncomingBody) -> FutureTrailers:
         return body.finish()

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from wasmllm.sandbox import Guest
 from wasmllm.waking import Signal
 from wasmllm.wasi.http.errors import HttpError
-from wasmllm.wasi.io import CHUNK_BYTES
 
 CAPACITY = 256 << 10
 
@@ -37,7 +36,7 @@ class Pipe:
     def exhausted(self) -> bool:
         return self.ended and len(self) == 0
 
-    def put(self, data: bytes) -> None:
+    def put(self, data: bytes | memoryview) -> None:
         with self._lock:
             if not self.abandoned:
                 self._charge.resize(len(self) + len(data))
@@ -73,7 +72,7 @@ class Pipe:
             await self.changed.until(self.readable)
             if self.exhausted():
                 break
-            yield self.take(CHUNK_BYTES)
+            yield self.take(CAPACITY)
         if self.error:
             raise HttpError(*self.error.code)
 
