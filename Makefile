@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt setup.py
 # Installing compiles the kernels and generates the SDK's bindings.
 BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
 
-.PHONY: demo test test-large lint soak bench install
+.PHONY: demo test test-large lint soak fuzz bench install
 
 ## Pull two small models, build an example guest and stream its answer.
 demo: install models/llama2-chat models/all-minilm-l6-v2
@@ -33,6 +33,10 @@ test-large: $(VENV)/.test
 soak: $(VENV)/.test
 	WASMLLM_LONG_SOAK=1 $(BIN)/pytest --capture=no tests/soak
 
+## Coverage-guided fuzzing of what reads a guest's bytes. ARGS=--help lists the targets.
+fuzz: $(VENV)/.fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 ## Time wasmllm beside its peers. Narrow it with ARGS; ARGS=--help lists the sections.
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -50,6 +54,10 @@ $(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
 $(VENV)/.test: $(BUILT_FROM) | $(BIN)/python
 	$(INSTALL) --editable ".[ray]" --group test
 	touch $(VENV)/.installed $@
+
+$(VENV)/.fuzz: $(PACKAGING) | $(VENV)/.test
+	$(INSTALL) --group fuzz
+	touch $@
 
 $(VENV)/.bench: $(PACKAGING) | $(VENV)/.test
 	$(INSTALL) --group bench
