@@ -7,7 +7,7 @@ PACKAGING := pyproject.toml constraints.txt setup.py
 # Installing compiles the kernels and generates the SDK's bindings.
 BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
 
-.PHONY: demo test test-large lint soak fuzz bench install
+.PHONY: demo test test-large test-gguf lint soak fuzz bench install
 
 ## Pull two small models, build an example guest and stream its answer.
 demo: install models/llama2-chat models/all-minilm-l6-v2
@@ -28,6 +28,10 @@ lint: $(VENV)/.test
 ## The quality gates on real models that are too large for `make test`. Needs 20 GB of memory.
 test-large: $(VENV)/.test
 	WASMLLM_LARGE_MODELS=1 $(BIN)/pytest --capture=no tests/large $(ARGS)
+
+## Compare our reading of GGUF files with llama.cpp's, which this compiles.
+test-gguf: $(VENV)/.bench
+	$(BIN)/pytest tests/store/gguf/test_llama_cpp.py $(ARGS)
 
 ## 5,000 mixed requests from 64 clients, while workers are killed.
 soak: $(VENV)/.test

@@ -37,7 +37,7 @@ def system_info() -> str:
 def load_model(name: str, quantization: str) -> Any:
     llama_cpp.llama_log_set(_discard, None)
     llama_cpp.llama_backend_init()
-    file = _quantized_file(model_path(name), quantization)
+    file = quantized_file(model_path(name), quantization)
     model = llama_cpp.llama_model_load_from_file(
         bytes(file), llama_cpp.llama_model_default_params()
     )
@@ -115,7 +115,7 @@ class Llama:
         return seconds(decode)
 
 
-def _quantized_file(source: Path, quantization: str) -> Path:
+def quantized_file(source: Path, quantization: str) -> Path:
     cache = cache_directory("benchmark-peers")
     file = cache / f"{source.name}-{quantization}-{llama_cpp.__version__}.gguf"
     if not file.exists():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.fake_hub import REPOSITORY, serve_hub
 from tests.support.reference import pack_with_a_transposed_matrix
-from tests.support.tiny_models import copy_model, tiny_model
+from tests.support.tiny_models import copy_model, edit_json, tiny_model
 
 
 @pytest.fixture
@@ -96,3 +96,11 @@ def test_verify_fails_once_a_packed_matrix_is_transposed(models, tmp_path, monke
     assert report["passed"]
     assert 0 < report["mean_kl_divergence"] < 0.005
     assert report["decode_tokens_a_second"] > 0
+
+
+def test_a_model_that_would_not_load_is_listed_as_broken(models, tmp_path):
+    path = copy_model("bert", tmp_path / ".spin" / "ai-models" / "search")
+    edit_json(path / "1_Pooling" / "config.json", pooling_mode="median")
+    listed = models("list")
+    assert "broken" in listed.stdout
+    assert "unknown pooling 'median'" in listed.stderr

@@ -6,6 +6,7 @@
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/loadu.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/mul.h>
 #include <simde/x86/avx512/set1.h>
 #include <simde/x86/avx512/setzero.h>
@@ -19,7 +20,7 @@
 #define BEGIN_TARGET(features)
 #define END_TARGET
 
-/* SIMDe 0.7 lacks these two conversions. */
+/* SIMDe 0.7 lacks these conversions. */
 static inline simde__m512 integers_to_floats(simde__m512i source) {
     simde__m512_private target;
     for (int i = 0; i < 16; i++) target.f32[i] = simde__m512i_to_private(source).i32[i];
@@ -32,15 +33,23 @@ static inline simde__m512i bytes_to_integers(__m128i source) {
     return simde__m512i_from_private(target);
 }
 
+static inline simde__m512 halves_to_floats(__m256i source) {
+    simde__m512_private target;
+    for (int i = 0; i < 16; i++) target.f32[i] = _cvtsh_ss(simde__m256i_to_private(source).u16[i]);
+    return simde__m512_from_private(target);
+}
+
 #define __m512 simde__m512
 #define __m512i simde__m512i
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_and_si512 simde_mm512_and_si512
 #define _mm512_cvtepi32_ps integers_to_floats
 #define _mm512_cvtepi8_epi32 bytes_to_integers
+#define _mm512_cvtph_ps halves_to_floats
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_mul_ps simde_mm512_mul_ps
 #define _mm512_set1_epi32 simde_mm512_set1_epi32
 #define _mm512_set1_epi8 simde_mm512_set1_epi8

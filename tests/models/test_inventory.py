@@ -1,9 +1,12 @@
 """Finding, placing and removing models by name."""
 
+from dataclasses import replace
+
 import pytest
 
+from tests.support.gguf_files import converted
 from tests.support.reference import load
-from tests.support.tiny_models import copy_model, tiny_model
+from tests.support.tiny_models import RECIPES, built_once, copy_model, edit_json, tiny_model
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError, ModelError, WasmllmError
 from wasmllm.models import inventory
@@ -119,3 +122,64 @@ def test_the_size_of_a_source():
     size = sum(file.stat().st_size for file in tiny_model("llama-sharded").glob("*.safetensors"))
     assert ModelSource(path=tiny_model("llama-sharded")).weight_bytes() == size
     assert ModelSource(path=tiny_model() / "missing").weight_bytes() == 0
+
+
+def confirmed(config):
+    entries = [inventory.describe(config, name) for name in Catalog(config).names()]
+    return {entry.name: entry for entry in inventory.confirm(config, entries)}
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "changes", "message"),
+    [
+        ("bert-reranker", "config.json", {"id2label": {"0": "no", "1": "yes"}}, "classifier"),
+        ("llama", "config.json", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
+        ("llama", "config.json", {"intermediate_size": 64}, "has the shape"),
+        ("llama", "config.json", {"model_type": "unheard-of"}, "does not know"),
+        ("llama", "generation_config.json", {"eos_token_id": "end"}, "must be a token id"),
+        ("llama", "tokenizer.json", {"model": None}, "not a valid tokenizer"),
+        ("gpt2", "config.json", {"n_layer": 3}, "lack"),
+        ("bert", "1_Pooling/config.json", {"pooling_mode": "median"}, "unknown pooling"),
+    ],
+)
+def test_a_model_is_ready_only_if_it_will_load(configure, tmp_path, name, file, changes, message):
+    path = copy_model(name, tmp_path / "models" / "it")
+    assert confirmed(configure())["it"].state == "ready"
+    edit_json(path / file, **changes)
+    entry = confirmed(configure())["it"]
+    with pytest.raises(ModelError, match=message) as failure:
+        load(path)
+    assert (entry.state, entry.runs_as, entry.problem) == ("broken", None, str(failure.value))
+
+
+def test_a_classifier_with_two_labels_is_not_ready(configure, tmp_path):
+    path = built_once(replace(RECIPES["bert-reranker"], config=RECIPES["bert"].config))
+    entry = confirmed(configure(f'models.it.path = "{path}"'))["it"]
+    assert entry.state == "broken"
+    assert "classifies into 2 labels" in entry.problem
+
+
+@pytest.mark.parametrize("name", ["mixtral", "t5", "mamba", "t5-encoder", "mpnet"])
+def test_a_sound_model_passes_its_rehearsal_in_transformers(configure, name):
+    config = configure(f'models.it = {{ path = "{tiny_model(name)}", dtype = "bfloat16" }}')
+    assert confirmed(config)["it"].state == "ready"
+
+
+def test_gguf_files_in_the_models_directory_answer_to_their_names(configure, tmp_path):
+    converted().write(tmp_path / "models" / "small.gguf", lambda name: "Q4_0")
+    converted().write(tmp_path / "models" / "parts.gguf", split_max_tensors=8)
+    entries = confirmed(configure())
+    assert {name: entry.state for name, entry in entries.items()} == dict.fromkeys(
+        ["chat", "parts", "small"], "ready"
+    )
+    assert entries["small"].runs_as.endswith("Q4_0 as stored")
+    assert entries["parts"].weight_bytes > 5 * entries["small"].weight_bytes
+    inventory.remove(configure(), "parts")
+    assert {path.name for path in (tmp_path / "models").iterdir()} == {"llama", "small.gguf"}
+
+
+def test_the_parts_of_a_model_may_be_links_as_in_the_hubs_cache(configure, tmp_path):
+    converted().write(tmp_path / "m.gguf", split_max_tensors=8)
+    for number, part in enumerate(sorted(tmp_path.glob("m-*"))):
+        part.symlink_to(part.rename(tmp_path / f"blob{number}"))
+    assert confirmed(configure(f'models.it.path = "{part}"'))["it"].state == "ready"

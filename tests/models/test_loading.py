@@ -87,7 +87,7 @@ def test_files_saved_on_windows_in_a_folder_with_accents(tmp_path, dtype, encodi
         (lambda path: dangling(path / SINGLE), f"cannot read .*{SINGLE}"),
         (lambda path: (path / SINGLE).write_text("version https://git-lfs.x"), "git lfs pull"),
         (lambda path: (path / SINGLE).rename(path / "pytorch_model.bin"), r"\.bin is a pickle"),
-        (lambda path: (path / SINGLE).rename(path / "q4.gguf"), r"q4\.gguf is in another"),
+        (lambda path: (path / SINGLE).rename(path / "q4.gguf"), r"q4\.gguf .* not a GGUF file"),
         (lambda path: (path / SINGLE).rename(path / "x.safetensors"), f"rename it to {SINGLE}"),
         (lambda path: (path / "config.json").unlink(), r"has no config\.json"),
         (lambda path: (path / "config.json").write_text("{"), r"config\.json is not valid JSON"),

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.fake_hub import REPOSITORY, serve_hub
+from tests.support.gguf_files import converted
 from tests.support.hub import MINILM, snapshot
 from tests.support.tiny_models import tiny_model
 from wasmllm.config.models import Precision
@@ -171,3 +172,45 @@ def test_a_real_repository(target, monkeypatch, offline):
     assert json.loads((target / RECEIPT).read_text())["revision"] == cached.name
     assert (target / "1_Pooling" / "config.json").exists()
     assert not (target / "vocab.txt").exists()
+
+
+@pytest.fixture
+def quantised(hub, tmp_path):
+    """A repository as they are published: many types, some in parts, and a vision tower."""
+    (folder := tmp_path / "published").mkdir()
+    converted().write(folder / "Tiny-Q8_0.gguf", lambda name: "Q8_0", split_max_tensors=12)
+    hub.files = {f"Q8_0/{file.name}": file.read_bytes() for file in folder.iterdir()}
+    usual = converted().write(folder / "usual").read_bytes()
+    hub.files |= {"Tiny-Q4_K_M.gguf": usual, "Tiny.f16.gguf": usual + b"\0", "config.json": b"{}"}
+    others = "Tiny-Q4_K_S", "Tiny-IQ4_K_M", "Tiny-bf16", "mmproj-Tiny-f16", "Tiny-Q2_K", "UD-Q2_K"
+    hub.files |= {f"{name}.gguf": b"other" for name in others}
+    return hub
+
+
+def test_a_tag_chooses_one_gguf_model_and_another_tag_replaces_it(quantised, target):
+    for tag, expected in (
+        ("", ["Tiny-Q4_K_M.gguf"]),
+        (":q8_0", [f"Tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]),
+        (":F16", ["Tiny.f16.gguf"]),
+        (":Tiny-Q4_K_M.gguf", ["Tiny-Q4_K_M.gguf"]),
+    ):
+        quantised.downloads.clear()
+        for _ in range(2):
+            pull(REPOSITORY + tag, target)
+        assert sorted(contents(target)) == expected
+        assert len(quantised.downloads) == len(expected)
+        assert read_directory(target).model_type == "llama"
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"), [("Q4_K", "no GGUF models .*Tiny-Q4_K_S"), ("Q2_K", "2 GGUF .*UD-Q2_K")]
+)
+def test_a_tag_that_names_no_one_model_gets_the_choices(quantised, target, tag, message):
+    with pytest.raises(ModelError, match=message):
+        pull(f"{REPOSITORY}:{tag}", target)
+    assert quantised.downloads == []
+
+
+def test_a_hub_source_may_have_a_tag(quantised):
+    model = load_model(ModelSource(hub=f"{REPOSITORY}:Q8_0"), Precision(device="cpu"), 1)
+    assert model.description.endswith("Q8_0 as stored")

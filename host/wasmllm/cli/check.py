@@ -13,6 +13,7 @@ from wasmllm.cli.app_options import load_config, load_manifests, manifests_optio
 from wasmllm.cli.granted_models import describe_model, summary
 from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
+from wasmllm.models import inventory
 from wasmllm.sandbox import Sandbox
 
 
@@ -37,6 +38,7 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
     for component, interfaces in unserved.items():
         _report_unserved(component, interfaces)
     models = [describe_model(config, name) for name in deployment.models]
+    models = inventory.confirm(config, models)
     for model in models:
         if not model.problem:
             click.echo(f"model {summary(model)}")

@@ -29,6 +29,7 @@ def list_models(flags: ConfigFlags, as_json: bool) -> None:
     """Show each model's name, and how it would run."""
     config = flags.load()
     entries = [inventory.describe(config, name) for name in Catalog(config).names()]
+    entries = inventory.confirm(config, entries)
     if as_json:
         _print_json(entries)
     elif not entries:
@@ -51,8 +52,8 @@ def list_models(flags: ConfigFlags, as_json: bool) -> None:
 def pull(flags: ConfigFlags, repository: str, name: str | None) -> None:
     """Download a Hugging Face REPOSITORY (owner/name or owner/name@revision).
 
-    Run it again to resume, update or repair. For a model with `hub` in the runtime config, its
-    name will do.
+    A tag after it, as in owner/name:Q4_K_M, chooses a GGUF file. Run it again to resume, update
+    or repair. For a model with `hub` in the runtime config, its name will do.
     """
     from wasmllm.cli.progress import pull_with_progress
 

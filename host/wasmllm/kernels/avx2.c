@@ -8,6 +8,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 #define STREAM_LOCALITY 0 /* Weights that are read once then leave the larger caches alone. */
+#define SIGNED_WEIGHTS 1
 #include "x86_tile.h"
 
 /* Sums wrap on the way, and the offset with them; only the final sum has to fit. */
@@ -26,6 +27,22 @@ INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) 
 INLINE floats times_steps(__m256i dots, __m128i steps) {
     __m256i pairs = _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(steps, steps));
     return _mm256_cvtepi32_ps(_mm256_madd_epi16(dots, pairs));
+}
+
+INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
+                                    const int8_t *activations, bool eight_bits) {
+    /* 16 bits hold four products with weights of up to 6 bits, and two with a byte's magnitude. */
+    __m256i sum = _mm256_setzero_si256();
+    UNROLLED (int quad = 0; quad < 4; quad++) {
+        __m256i w = (__m256i)weights[quad], x = _mm256_set1_epi32(load_quad(activations, quad));
+        if (eight_bits) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
+        if (eight_bits || quad % 2) {
+            dots += (wide_integers)_mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+            sum = _mm256_setzero_si256();
+        }
+    }
+    return dots;
 }
 END_TARGET
 

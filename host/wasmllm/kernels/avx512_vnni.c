@@ -8,6 +8,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
 #define TILE_ROWS 8
+#define WIDE_LANES 16
 #include "x86.h"
 
 INLINE int32_t block_offset(int first, int second, int zero_point) {
@@ -28,7 +29,7 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
             if (bits == 4)
                 w = _mm512_and_si512(quad % 2 ? _mm512_srli_epi16(w, 4) : w, _mm512_set1_epi8(15));
             UNROLLED (int row = 0; row < rows; row++) {
-                __m512i x = _mm512_set1_epi32(load_quad(&input[row * tile.blocks], quad));
+                __m512i x = _mm512_set1_epi32(load_quad(input[row * tile.blocks].values, quad));
                 dots[row] = _mm512_dpbusd_epi32(dots[row], w, x);
             }
         }
@@ -41,6 +42,28 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
         }
     }
     UNROLLED (int row = 0; row < rows; row++) _mm512_storeu_ps(tile.sums + row * PANEL, sums[row]);
+}
+
+INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
+                                    const int8_t *activations, bool eight_bits) {
+    (void)eight_bits;
+    UNROLLED (int quad = 0; quad < 4; quad++) {
+        __m512i x = _mm512_set1_epi32(load_quad(activations, quad));
+        dots = (wide_integers)_mm512_dpbusd_epi32((__m512i)dots, (__m512i)weights[quad], x);
+    }
+    return dots;
+}
+
+INLINE wide_integers pair_products(wide_integers pairs, int32_t pair) {
+    return (wide_integers)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi32(pair));
+}
+
+INLINE wide_floats wide_halves(const uint16_t *source) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)source));
+}
+
+INLINE wide_floats wide_multiply_add(wide_floats a, wide_floats b, wide_floats c) {
+    return _mm512_fmadd_ps(a, b, c);
 }
 END_TARGET
 

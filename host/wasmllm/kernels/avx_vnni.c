@@ -20,6 +20,16 @@ INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) 
 INLINE floats times_steps(__m256i dots, __m128i steps) {
     return _mm256_cvtepi32_ps(dots) * _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(steps));
 }
+
+INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
+                                    const int8_t *activations, bool eight_bits) {
+    (void)eight_bits;
+    UNROLLED (int quad = 0; quad < 4; quad++) {
+        __m256i x = _mm256_set1_epi32(load_quad(activations, quad));
+        dots = (wide_integers)add_products((__m256i)dots, (__m256i)weights[quad], x);
+    }
+    return dots;
+}
 END_TARGET
 
 const struct instruction_set avx_vnni = INSTRUCTION_SET("avx-vnni");

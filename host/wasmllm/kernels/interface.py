@@ -1,21 +1,25 @@
 """The constants and structures of kernels.h, which documents them."""
 
 import ctypes
-from ctypes import c_float, c_int32, c_void_p
+from ctypes import c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 5
+VERSION = 6
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
 PAGE = 16
 PLANES = 4
+SUPER_BLOCK = 8
 MAX_HEAD_SIZE = 256
 MAX_EXPERTS = 1024
 CHOICE_BYTES = GROUP_BYTES = 12
 
-NumberFormat = IntEnum("NumberFormat", "F32 F16 BF16", start=0)
+NumberFormat = IntEnum("NumberFormat", "F32 F16 BF16 KEPT_PANELS", start=0)
+Scaling = IntEnum(
+    "Scaling", "HALF HALF_AND_MINIMUM STEP_AND_MINIMUM TWO_STEPS TWO_STEPS_AND_MINIMA", start=0
+)
 RowKey = IntEnum("RowKey", "TOKEN TOKEN_TYPE POSITION BATCH_INDEX ORDINAL", start=0)
 Norm = IntEnum("Norm", "NONE RMS LAYER", start=0)
 Activation = IntEnum("Activation", "IDENTITY SILU GELU GELU_TANH RELU TANH", start=0)
@@ -25,8 +29,19 @@ def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, kind) for name in names.split())
 
 
+class KeptPanel(ctypes.Structure):
+    _fields_ = (
+        *_each(c_size_t, "values steps factors plane_bytes"),
+        *_each(c_int32, "bits scaling"),
+    )
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = (*_each(c_void_p, "values steps scales"), *_each(c_int32, "rows blocks bits"))
+    _fields_ = (
+        *_each(c_void_p, "values steps scales"),
+        *_each(c_int32, "rows blocks bits"),
+        ("kept", c_void_p),
+    )
 
 
 class Output(ctypes.Structure):

@@ -12,11 +12,12 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 5,
+    INTERFACE_VERSION = 6,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
     PLANES = 4, /* A matrix is read from this many places at once: memory serves that faster. */
+    SUPER_BLOCK = 8, /* Blocks that share a factor, in weights that are kept. */
     MAX_HEAD_SIZE = 256,
     MAX_EXPERTS = 1024,
 };
@@ -28,6 +29,26 @@ struct block {
     float scale;
 };
 
+/* What the 16 bits of a kept block's `steps` hold, and so what its weights are. */
+enum scaling {
+    HALF,              /* (value - zero point) * step, which is a 16-bit float */
+    HALF_AND_MINIMUM,  /* value * step + the block's own factor */
+    STEP_AND_MINIMUM,  /* value * byte 0 * factor 0 - byte 1 * factor 1 */
+    TWO_STEPS,         /* (value - zero point) * the byte of its half * factor 0 */
+    TWO_STEPS_AND_MINIMA, /* As STEP_AND_MINIMUM, with the nibbles of its half's byte */
+};
+
+/* PANEL rows whose values are kept as a quantised file had them, in their own order. A block has
+ * a line in each of `bits` planes: first those of the low 8, 4 or 2 bits, then those of the rest.
+ * A byte of a line holds the bits of as many consecutive quads as fit. */
+struct kept_panel {
+    const uint8_t *values;   /* [plane][panel][block][PANEL][4] */
+    const uint16_t *steps;   /* [block][PANEL] */
+    const uint16_t *factors; /* 16-bit floats: [super-block][2][PANEL], or [block][PANEL] */
+    size_t plane_bytes;
+    int32_t bits, scaling;
+};
+
 /* A weight is (value - zero point) * its block's step * its row's scale. A panel's block is 8
  * lines of [PANEL][4] bytes, or 4 lines of low and high nibbles, shared out among the planes. */
 struct matrix {
@@ -35,9 +56,11 @@ struct matrix {
     int8_t *steps;   /* [panel][block][PANEL] */
     float *scales;   /* [row] */
     int32_t rows, blocks, bits;
+    const struct kept_panel *kept; /* If there are any, they stand for the three arrays. */
 };
 
 /* Where an operation leaves its rows: as floats, as blocks for a matrix of `bits`, or both.
+ * Without a `balance`, the blocks are for kept weights.
  * Rows of short sequences also leave what their blocks lost in `remainders`, if there are any. */
 struct output {
     float *floats;
@@ -52,7 +75,7 @@ struct cache {
     int32_t pages, page_bytes, heads, head_size, bits;
 };
 
-enum number_format { FLOAT32, FLOAT16, BFLOAT16 };
+enum number_format { FLOAT32, FLOAT16, BFLOAT16, KEPT_PANELS };
 /* ORDINAL counts a whole text's tokens from 1, passing over padding tokens, for which it is 0. */
 enum row_key { TOKEN, TOKEN_TYPE, POSITION, BATCH_INDEX, ORDINAL };
 enum norm { NO_NORM, RMS_NORM, LAYER_NORM };

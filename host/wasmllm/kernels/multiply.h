@@ -1,8 +1,8 @@
 /* Rows of activations times a matrix, with bias, activation, gate and residual fused in. */
 #pragma once
 
+#include "kept.h"
 #include "low_rank.h"
-#include "quantize.h"
 
 /* In each plane. Any further gets in the way of the processor's own prefetcher. */
 enum { STREAM_AHEAD_BYTES = 256 };
@@ -55,6 +55,10 @@ static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
 
 static void multiply_panel(const struct matrix *matrix, int panel, const struct block *input,
                            int rows, float *sums) {
+    if (matrix->kept) {
+        multiply_kept_panel(matrix->kept + panel, matrix->blocks, input, rows, sums);
+        return;
+    }
     int tiles = DIVIDE_UP(rows, TILE_ROWS);
     size_t blocks = matrix->blocks, panel_bytes = line_offset(0, blocks, 0, matrix->bits);
     struct tile tile = {
@@ -94,7 +98,8 @@ static void add_remainders(const struct task *task, int panel, int first_row, in
 
 INLINE void scale_panel(const struct multiply *multiply, int panel, float *sums, int rows) {
     UNROLLED (int i = 0; i < PANEL; i += LANES) {
-        floats scales = load(multiply->matrix.scales + panel * PANEL + i);
+        const struct matrix *matrix = &multiply->matrix;
+        floats scales = matrix->kept ? splat(1) : load(matrix->scales + panel * PANEL + i);
         floats bias = multiply->bias ? load(multiply->bias + panel * PANEL + i) : splat(0);
         for (float *sum = sums + i; sum < sums + rows * PANEL; sum += PANEL)
             store(sum, multiply_add(load(sum), scales, bias));

@@ -13,6 +13,7 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 #define LANES 4
 #define TILE_ROWS 4
+#define SIGNED_WEIGHTS 1
 #include "operations.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
@@ -74,6 +75,16 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
             }
         }
     }
+}
+
+INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
+                                    const int8_t *activations, bool eight_bits) {
+    (void)eight_bits;
+    int8x16_t x = vld1q_s8(activations);
+    int32x4_t dot = vdotq_laneq_s32((int32x4_t)dots, (int8x16_t)weights[0], x, 0);
+    dot = vdotq_laneq_s32(dot, (int8x16_t)weights[1], x, 1);
+    dot = vdotq_laneq_s32(dot, (int8x16_t)weights[2], x, 2);
+    return (wide_integers)vdotq_laneq_s32(dot, (int8x16_t)weights[3], x, 3);
 }
 END_TARGET
 

@@ -53,4 +53,12 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     memcpy(tile.sums, sums, sizeof sums);
 }
 
+INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
+                                    const int8_t *activations, bool eight_bits) {
+    (void)eight_bits;
+    UNROLLED (int i = 0; i < 16; i++)
+        dots += (wide_integers)(weights[i / 4] >> i % 4 * 8 & 255) * activations[i];
+    return dots;
+}
+
 const struct instruction_set portable = INSTRUCTION_SET("portable");

@@ -106,6 +106,24 @@ INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], i
                            : 0;
 }
 
+/* For kept weights, which cannot be rotated: in order, with each half's sum in `offset`. */
+INLINE void quantize_plainly(struct block *block, floats x[BLOCK_VECTORS]) {
+    block->scale = maximum_of(magnitudes(x)) * (1.0f / 127) + 1e-20f;
+    floats inverse = splat(1.0f / block->scale), halves[2] = {0};
+    uint32_t values[BLOCK];
+    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
+        floats shifted = x[i] * inverse + ROUNDER, rounded = shifted - ROUNDER;
+        memcpy(values + i * LANES, &shifted, sizeof shifted);
+        halves[i / (2 * QUARTER)] += rounded;
+        x[i] = multiply_add(rounded, splat(-block->scale), x[i]);
+    }
+    for (int i = 0; i < BLOCK; i++) block->values[i] = (int8_t)values[i];
+    float first = sum_of(halves[0]), second = sum_of(halves[1]);
+    if (isfinite(first + second))
+        block->offset = (int32_t)((uint16_t)(int)first | (uint32_t)(int)second << 16);
+    else block->offset = 0, block->scale = NAN;
+}
+
 INLINE bool is_short(const struct task *task, int row) {
     return task->rows[row].length <= SHORT_SEQUENCE;
 }
@@ -122,12 +140,16 @@ INLINE void emit(const struct task *task, const struct output *output, int row, 
     }
     if (output->blocks) {
         size_t index = (size_t)row * (output->width / BLOCK) + column;
-        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++)
-            x[i] *= load(output->balance + column * BLOCK + i * LANES);
-        rotate(x);
+        if (output->balance) {
+            UNROLLED (int i = 0; i < BLOCK_VECTORS; i++)
+                x[i] *= load(output->balance + column * BLOCK + i * LANES);
+            rotate(x);
+        }
         int terms = output->remainders && is_short(task, row) ? 2 : 1;
-        for (int i = 0; i < terms; i++)
-            quantize_activations((i ? output->remainders : output->blocks) + index, x,
-                                 output->bits);
+        for (int i = 0; i < terms; i++) {
+            struct block *block = (i ? output->remainders : output->blocks) + index;
+            if (output->balance) quantize_activations(block, x, output->bits);
+            else quantize_plainly(block, x);
+        }
     }
 }

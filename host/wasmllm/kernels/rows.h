@@ -1,7 +1,7 @@
 /* Operations on one row at a time. */
 #pragma once
 
-#include "quantize.h"
+#include "kept.h"
 
 INLINE floats load_number(const void *table, size_t index, enum number_format format) {
     if (format == FLOAT32) return load((const float *)table + index);
@@ -28,6 +28,10 @@ static void gather_rows(const void *argument, int begin, int end) {
                                            : task->rows[row].keys[gather->key];
         size_t first = (size_t)index * gather->width;
         float *output = gather->output + (size_t)row * gather->width;
+        if (gather->format == KEPT_PANELS) {
+            gather_kept_row(gather, index, output);
+            continue;
+        }
         for (int i = 0; i < gather->width; i += LANES) {
             floats value = load_number(gather->table, first + i, gather->format) * gather->scale;
             store(output + i, gather->accumulate ? value + load(output + i) : value);

@@ -19,8 +19,8 @@ INLINE void store_halves(uint16_t *target, floats value) {
     _mm_storeu_si128((__m128i *)target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE int32_t load_quad(const struct block *block, int quad) {
+INLINE int32_t load_quad(const int8_t *values, int quad) {
     int32_t word;
-    memcpy(&word, block->values + 4 * quad, sizeof word);
+    memcpy(&word, values + 4 * quad, sizeof word);
     return word;
 }

@@ -27,7 +27,7 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
             const uint8_t *line = weights_line(&tile, block, quad, bits);
             __m256i w[2] = {load_weights(line, quad, bits), load_weights(line + 32, quad, bits)};
             UNROLLED (int row = 0; row < rows; row++) {
-                __m256i x = _mm256_set1_epi32(load_quad(&input[row * tile.blocks], quad));
+                __m256i x = _mm256_set1_epi32(load_quad(input[row * tile.blocks].values, quad));
                 UNROLLED (int half = 0; half < 2; half++)
                     dots[row][half] = add_products(dots[row][half], w[half], x);
             }
@@ -43,4 +43,8 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
         }
     }
     UNROLLED (int i = 0; i < 2 * rows; i++) store(tile.sums + i * LANES, sums[i / 2][i % 2]);
+}
+
+INLINE wide_integers pair_products(wide_integers pairs, int32_t pair) {
+    return (wide_integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi32(pair));
 }

@@ -1,10 +1,14 @@
 """What an operator does with models by name: describe, place and remove them."""
 
-from dataclasses import dataclass
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from wasmllm.config.compute import RemoteCompute, RemoteServer
+from wasmllm.config.models import Precision
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
 from wasmllm.runners.choice import TorchChoice, a_worker_would_see_gpu, choose
@@ -62,13 +66,36 @@ def describe(config: RuntimeConfig, name: str) -> Entry:
         return Entry(name, where, "broken", problem=str(error))
 
 
+def confirm(config: RuntimeConfig, entries: Iterable[Entry]) -> list[Entry]:
+    """Those that are ready stay so only if they pass a rehearsal, which may take seconds."""
+
+    @functools.cache
+    def problem(source: ModelSource, precision: Precision) -> str | None:
+        from wasmllm.models.loading import rehearse  # `up` does without its imports.
+
+        try:
+            directory = read_directory(source.directory)
+            rehearse(directory, choose(directory, precision, a_worker_would_see_gpu))
+        except ModelError as error:
+            return str(error)
+        return None
+
+    return [
+        replace(entry, state="broken", runs_as=None, why_not_native=None, problem=fault)
+        if entry.state == "ready"
+        and (fault := problem(locate(config, entry.name), config.model(entry.name).precision))
+        else entry
+        for entry in entries
+    ]
+
+
 def destination(config: RuntimeConfig, repository: str, name: str | None) -> tuple[str, str, Path]:
     """What a pull fetches, the name that it will answer to, and where it goes."""
     if name is None:
         for known, settings in config.tables.models.items():
             if settings.hub is not None and repository in (known, settings.hub):
                 return settings.hub, known, ModelSource(hub=settings.hub).directory
-        name = repository.partition("@")[0].rpartition("/")[2]
+        name = re.split("[@:]", repository)[0].rpartition("/")[2]
     if not _is_name(name):
         raise ConfigError(
             f"{name!r} cannot name a model; choose a `--name` without slashes or a leading dot"

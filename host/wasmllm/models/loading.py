@@ -1,14 +1,16 @@
 """From a source to a model that is ready to run. Only the transformers runner imports torch."""
 
 import logging
+from dataclasses import dataclass, replace
+from typing import Any
 
 from wasmllm.config.models import Precision
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners import native
-from wasmllm.runners.choice import NativeChoice, choose
+from wasmllm.runners.choice import Choice, NativeChoice, choose
 from wasmllm.store.catalog import ModelSource
-from wasmllm.store.directory import read_directory
+from wasmllm.store.directory import ModelDirectory, read_directory
 from wasmllm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,25 @@ def load_model(source: ModelSource, precision: Precision, threads: int) -> Model
 
     if directory.kind == "generator":
         runner, image_reader = torch.load_generator(directory, choice, threads)
+        directory = replace(directory, assumed=torch.class_config(directory))
         return GeneratorModel(directory, tokenizer, runner, str(choice), image_reader)
     return EncoderModel(
         directory, tokenizer, torch.load_encoder(directory, choice, threads), str(choice)
     )
+
+
+def rehearse(directory: ModelDirectory, choice: Choice) -> None:
+    """All of loading but the weights' values. Raises the `ModelError` that a worker would."""
+    tokenizer = Tokenizer(directory)
+    if not isinstance(choice, NativeChoice):
+        from wasmllm.runners import torch
+
+        torch.rehearse(directory, choice)
+    runner: Any = _NoRunner()
+    kind = GeneratorModel if directory.kind == "generator" else EncoderModel
+    kind(directory, tokenizer, runner, str(choice))
+
+
+@dataclass(frozen=True, slots=True)
+class _NoRunner:
+    vocabulary_size: int = 0

@@ -66,6 +66,8 @@ class Pooling:
 
 def read_pooling(directory: ModelDirectory) -> Pooling:
     """Without any such files, sentence-transformers takes the mean, and so do we."""
+    if directory.gguf:
+        return Pooling([str(directory.gguf.pooling)], stages=[_normalize])  # As llama.cpp serves.
     if not is_present(directory.path / "config.json"):
         return Pooling(stages=[_normalize])  # As Spin does, whose layout this is.
     modules = read_modules(directory.root)

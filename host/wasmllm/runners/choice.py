@@ -13,6 +13,7 @@ from wasmllm.errors import ModelError
 from wasmllm.kernels.library import instruction_set
 from wasmllm.runners import native
 from wasmllm.store.directory import ModelDirectory
+from wasmllm.store.files import REFETCH
 
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 """NVIDIA's, AMD's and WSL's. Without one, there is no need to spend seconds importing torch."""
@@ -23,10 +24,13 @@ class NativeChoice:
     quantize: Literal["int8", "int4"]
     kv_cache_dtype: Literal["float16", "int8"] | None
     """None for an encoder."""
+    kept: tuple[str, ...] = ()
+    """A GGUF file's types that are not quantised again."""
 
     def __str__(self) -> str:
         cache = f", {self.kv_cache_dtype} KV" if self.kv_cache_dtype else ""
-        return f"native {self.quantize} on cpu ({instruction_set()}){cache}"
+        kept = f", {' and '.join(self.kept)} as stored" if self.kept else ""
+        return f"native {self.quantize} on cpu ({instruction_set()}){cache}{kept}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,9 @@ def choose(
     device = _device(precision.device, sees_gpu, on_cpu=demand is not None)
     setting = _obstacle(precision, device)
     obstacle = setting or native.uncovered(directory)
+    if directory.gguf and (misfit := native.misfit(directory)):
+        # transformers would first allocate whatever the metadata claims.
+        raise ModelError(f"{directory.path} is damaged: {misfit}; {REFETCH}")
     if obstacle and demand:
         raise ModelError(
             f"{demand} needs the native runner, but {obstacle}; remove one of these settings "
@@ -86,9 +93,11 @@ def choose(
         return TorchChoice(dtype, device, half_kv, None if setting else obstacle)
     if reason := native.unavailable():
         return TorchChoice("float32", device, half_kv, reason, lacks_kernels=True)
+    quantize: native.Quantize = "int4" if precision.quantize == "int4" else "int8"
     return NativeChoice(
-        "int4" if precision.quantize == "int4" else "int8",
+        quantize,
         ("int8" if kv_cache_dtype == "int8" else "float16") if generates else None,
+        native.kept_types(directory, quantize) if directory.gguf else (),
     )
 
 
@@ -129,4 +138,6 @@ def _dtype(directory: ModelDirectory, precision: Precision, device: str) -> str:
     # The tensors tell the truth; `torch_dtype` in a config often outlives a conversion.
     stored = [tensor.dtype for tensor in directory.tensors.values() if len(tensor.shape) > 1]
     commonest = max(set(stored), key=stored.count, default="F32")
-    return {"BF16": "bfloat16", "F16": "float16"}.get(commonest, "float32")
+    # A quantised GGUF file does not tell what it was made from, and some models overflow float16.
+    other = "bfloat16" if directory.gguf and commonest != "F32" else "float32"
+    return {"BF16": "bfloat16", "F16": "float16"}.get(commonest, other)

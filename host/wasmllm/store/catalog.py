@@ -11,7 +11,8 @@ from urllib.parse import quote
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.machine import cache_directory
-from wasmllm.store.directory import read_directory
+from wasmllm.store.directory import find_files
+from wasmllm.store.gguf.files import first_parts, model_name
 
 RECEIPT = ".wasmllm-pull.json"
 """In a pulled directory: which repository it came from, and which of its files did."""
@@ -22,7 +23,7 @@ _SHOWN_NAME_LENGTH = 100
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
-    """A directory, or a Hugging Face repository to download on first use."""
+    """A directory, a GGUF file, or a Hugging Face repository to download on first use."""
 
     path: Path | None = None
     hub: str | None = None
@@ -52,7 +53,8 @@ class ModelSource:
     def weight_bytes(self) -> int:
         """The size of the checkpoint, or 0 while it is unknown."""
         with contextlib.suppress(OSError, ModelError):
-            return sum(file.stat().st_size for file in read_directory(self.directory).weight_files)
+            *_, weight_files = find_files(self.directory)
+            return sum(file.stat().st_size for file in weight_files)
         return 0
 
 
@@ -66,16 +68,16 @@ class Catalog:
         self._config = config
 
     def names(self) -> list[str]:
-        return sorted({*self._config.tables.models, *(path.name for path in self._directories())})
+        return sorted({*self._config.tables.models, *map(_name, self._models())})
 
     def locate(self, name: str) -> ModelSource:
         settings = self._config.model(name)
         if settings.hub is not None:
             return ModelSource(hub=settings.hub)
         if settings.path is not None:
-            return ModelSource(path=self._config.resolve(settings.path).resolve())
+            return ModelSource(path=_resolved(self._config.resolve(settings.path)))
         if directory := self.in_models_dir(name):
-            return ModelSource(path=directory.resolve())
+            return ModelSource(path=_resolved(directory))
         raise InferenceError(
             ErrorKind.UNKNOWN_MODEL,
             f"there is no model named {name[:_SHOWN_NAME_LENGTH]!r}; fetch one with `wasmllm "
@@ -84,14 +86,14 @@ class Catalog:
         )
 
     def in_models_dir(self, name: str) -> Path | None:
-        return next((path for path in self._directories() if path.name == name), None)
+        return next((path for path in self._models() if _name(path) == name), None)
 
     def nearest(self, name: str) -> str | None:
         """For the operator alone: a guest must not learn of models that it was not granted."""
         return next(iter(difflib.get_close_matches(name, self.names(), n=1)), None)
 
-    def _directories(self) -> Iterator[Path]:
-        """`<name>/` before `<any folder>/<name>/`."""
+    def _models(self) -> Iterator[Path]:
+        """`<name>/`, then `<any folder>/<name>/`, then `<name>.gguf`."""
         folders = []
         for path in _subdirectories(self._config.models_dir):
             if _holds_model_files(path):
@@ -100,6 +102,20 @@ class Catalog:
                 folders.append(path)
         for folder in folders:
             yield from filter(_holds_model_files, _subdirectories(folder))
+        files = map(
+            self._config.models_dir.joinpath, first_parts(_listing(self._config.models_dir))
+        )
+        yield from filter(Path.is_file, files)
+
+
+def _name(path: Path) -> str:
+    name = model_name(path.name)
+    return name if name == path.name or path.is_file() else path.name
+
+
+def _resolved(path: Path) -> Path:
+    """A link to a file keeps its name, by which the other parts of a split model are found."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
 def _subdirectories(path: Path) -> list[Path]:

@@ -1,13 +1,17 @@
 """What a model directory holds, read from its files and never from its name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from wasmllm.errors import ModelError
 from wasmllm.store.files import REFETCH, is_inside, is_present, read_json, read_object
-from wasmllm.store.weights import StoredTensor, find_weight_files, read_header
+from wasmllm.store.gguf.files import find_parts
+from wasmllm.store.weights import INDEX, SINGLE, StoredTensor, find_weight_files, read_header
+
+if TYPE_CHECKING:
+    from wasmllm.store.gguf.model import GgufModel
 
 Kind = Literal["generator", "embedder", "reranker"]
 Head = Literal["next token", "labels", "none"]
@@ -19,6 +23,14 @@ _CONTEXT_KEYS = (
     "seq_length",
     "context_length",
 )
+_CLASS_CONTEXTS = {
+    **dict.fromkeys(("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta"), 512),
+    **dict.fromkeys(("granite", "granitemoe", "llama"), 2048),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "smollm3"), 32768),
+    **dict.fromkeys(("gemma3", "gemma3_text", "mistral", "mixtral"), 131072),
+    **{"phi3": 4096, "modernbert": 8192},
+}
+"""What transformers assumes, for the types that are run without it."""
 _TOKEN_TABLES = ("embed_tokens.weight", "word_embeddings.weight")
 _GENERATOR_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
 _ENCODER_TYPES = frozenset(
@@ -50,10 +62,14 @@ class ModelDirectory:
     tensors: Mapping[str, StoredTensor]
     root: Path
     """Where sentence-transformers' files are; its oldest models keep `path` in a folder."""
+    gguf: "GgufModel | None" = None
+    """If so, `path` and `root` are its first file, and nothing that lies beside it counts."""
+    assumed: Mapping[str, Any] = field(default_factory=dict)
+    """What the model's class supplies where the config is silent, once transformers has said."""
 
     def settings(self, name: str) -> dict[str, Any]:
         """One of the directory's optional JSON files; empty if it has none."""
-        return read_object(self.path / name)
+        return self.gguf.vocabulary.settings(name) if self.gguf else read_object(self.path / name)
 
     @property
     def model_type(self) -> str:
@@ -101,7 +117,7 @@ class ModelDirectory:
     @property
     def context_length(self) -> int | None:
         """The most positions that the config allows, if it says."""
-        config = self.text_config
+        config = {**self.assumed, **{k: v for k, v in self.text_config.items() if v is not None}}
         keys: tuple[str, ...] = _CONTEXT_KEYS
         rope = config.get("rope_parameters") or config.get("rope_scaling")
         if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
@@ -110,7 +126,7 @@ class ModelDirectory:
         for key in keys:
             if (value := config.get(key)) is not None and value != -1:
                 return whole_number(value, self.path / "config.json", key)
-        return None
+        return _CLASS_CONTEXTS.get(self.model_type)
 
 
 def whole_number(value: object, file: Path, key: str) -> int:
@@ -124,14 +140,27 @@ def whole_number(value: object, file: Path, key: str) -> int:
 
 def read_directory(path: Path) -> ModelDirectory:
     """Check that the config and the weights are there and whole, without loading them."""
+    root, path, weight_files = find_files(path)
+    if root == weight_files[0]:
+        from wasmllm.store.gguf.model import GgufModel  # Other models do without its imports.
+
+        gguf = GgufModel(weight_files)
+        return ModelDirectory(path, gguf.config, weight_files, gguf.tensors, root, gguf)
+    tensors = {name: tensor for file in weight_files for name, tensor in read_header(file).items()}
+    return ModelDirectory(path, _read_config(path, tensors), weight_files, tensors, root)
+
+
+def find_files(path: Path) -> tuple[Path, Path, tuple[Path, ...]]:
+    """A model's `root`, `path` and weight files. Safetensors are preferred to GGUF."""
     try:
         root = _model_root(path)
         path = next((folder for name, folder in read_modules(root) if name == "Transformer"), root)
-        weight_files = find_weight_files(path)
+        plain = any(is_present(path / name) for name in (SINGLE, INDEX))
+        if not plain and (parts := find_parts(path)):
+            return parts[0], parts[0], parts
+        return root, path, find_weight_files(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
-    tensors = {name: tensor for file in weight_files for name, tensor in read_header(file).items()}
-    return ModelDirectory(path, _read_config(path, tensors), weight_files, tensors, root)
 
 
 def read_modules(root: Path) -> list[tuple[str, Path]]:
@@ -154,9 +183,7 @@ def read_modules(root: Path) -> list[tuple[str, Path]]:
 
 def _model_root(path: Path) -> Path:
     if path.is_file():
-        raise ModelError(
-            f"{path} is a file; name the directory that holds config.json and .safetensors weights"
-        )
+        return path
     if not path.is_dir():
         raise ModelError(
             f"there is no model directory at {path}; correct `path` in the runtime config, or "

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
@@ -13,11 +13,14 @@ from wasmllm.errors import ModelError
 from wasmllm.store.catalog import RECEIPT
 from wasmllm.store.directory import read_directory
 from wasmllm.store.files import is_present, read_object
+from wasmllm.store.gguf.files import choose_parts, first_parts, model_name, part_names
 from wasmllm.store.transfer import Listing, RemoteFile, fetch_file, list_repository
 from wasmllm.store.weights import INDEX, SINGLE, find_weight_files
 
 Progress = Callable[[int, int], None]
 """Told the bytes that are here, and the bytes in all."""
+
+USUAL_TAG = "Q4_K_M"
 
 _SETTINGS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
@@ -29,8 +32,13 @@ _FOLDER = re.compile(r"\.|\d+_\w+|additional_chat_templates")
 
 
 def pull(repository: str, target: Path, progress: Progress = lambda done, total: None) -> None:
-    """Download, update or repair `target`. An interrupted pull goes on where it stopped."""
+    """Download, update or repair `target`. An interrupted pull goes on where it stopped.
+
+    `repository` is `owner/name`, then perhaps `@revision`, then perhaps `:tag` for a GGUF file.
+    """
+    repository, _, tag = repository.partition(":")
     listing = list_repository(repository)
+    needed = _gguf_files(listing, tag) or list(_needed(listing))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(_beside(target, "lock")):
@@ -40,7 +48,7 @@ def pull(repository: str, target: Path, progress: Progress = lambda done, total:
                     f"{target} already holds another model; choose another `--name`, or first run "
                     "`wasmllm models remove` on it"
                 )
-            _pull(listing, target, progress)
+            _pull(listing, needed, target, progress)
     except OSError as error:
         raise ModelError(
             f"cannot write {error.filename or target}: {error.strerror}; mend that and pull again, "
@@ -53,8 +61,11 @@ def remove(target: Path) -> bool:
     if not is_present(target):
         return False
     try:
-        if target.is_symlink():
+        if target.is_symlink() and not target.is_file():
             target.unlink()
+        elif target.is_file():
+            for name in part_names(target.name):
+                target.with_name(name).unlink(missing_ok=True)
         else:
             shutil.rmtree(_set_aside(target))
     except OSError as error:
@@ -69,11 +80,11 @@ def abandon(target: Path) -> bool:
     return remove(_beside(target, "unfinished"))
 
 
-def _pull(listing: Listing, target: Path, progress: Progress) -> None:
-    if _is_current(target, listing):
+def _pull(listing: Listing, needed: list[RemoteFile], target: Path, progress: Progress) -> None:
+    wanted = {file.local_name: file for file in needed}
+    if _is_current(target, listing, wanted):
         return
     staging = _beside(target, "unfinished")
-    wanted = {file.name: file for file in _needed(listing)}
     if INDEX in wanted:
         fetch_file(listing, wanted[INDEX], staging, target, lambda count: None)
         (staging / SINGLE).unlink(missing_ok=True)  # Another revision's would hide the index.
@@ -95,12 +106,13 @@ def _pull(listing: Listing, target: Path, progress: Progress) -> None:
     _publish(staging, target)
 
 
-def _is_current(target: Path, listing: Listing) -> bool:
+def _is_current(target: Path, listing: Listing, wanted: Iterable[str]) -> bool:
     """If so it is left untouched, which also keeps its packed weights valid."""
     receipt = read_object(target / RECEIPT)
-    return receipt.get("revision") == listing.commit and all(
-        file.matches(target / file.name) for file in listing.files if file.name in receipt["files"]
-    )
+    if receipt.get("revision") != listing.commit or not {*wanted} <= {*receipt["files"]}:
+        return False
+    files = (file for file in listing.files if file.local_name in receipt["files"])
+    return all(file.matches(target / file.local_name) for file in files)
 
 
 def _publish(staging: Path, target: Path) -> None:
@@ -117,14 +129,32 @@ def _publish(staging: Path, target: Path) -> None:
     shutil.rmtree(old)
 
 
+def _gguf_files(listing: Listing, tag: str) -> list[RemoteFile]:
+    """Without a tag: none if there are safetensors, or else the only model or the usual one."""
+    files = {file.name: file for file in listing.files}
+    if not tag and any(PurePosixPath(name).name in (SINGLE, INDEX) for name in files):
+        return []
+    if not (models := first_parts(files)):
+        wanted = "GGUF file; leave out the tag" if tag else f"{SINGLE} and no GGUF file"
+        raise ModelError(
+            f"{listing.repository} has no {wanted}, or choose a repository that has; wasmllm "
+            "never reads pickles (.bin)"
+        )
+    tag = tag or (models[0] if len(models) == 1 else USUAL_TAG)
+    if len(chosen := choose_parts(files, tag)) != 1:
+        raise ModelError(
+            f"{listing.repository} has {len(chosen) or 'no'} GGUF models for {tag!r}; after the "
+            f"colon, name one of these or its type: {', '.join(chosen or map(model_name, models))}"
+        )
+    [parts] = chosen.values()
+    if missing := [name for name in parts if name not in files]:
+        raise ModelError(f"{listing.repository} lacks {missing[0]}; choose another quantisation")
+    return [files[name] for name in parts]
+
+
 def _needed(listing: Listing) -> Iterator[RemoteFile]:
     """All but the shards, which the index names. Other formats and any code are left out."""
     names = {file.name for file in listing.files}
-    if not any(PurePosixPath(name).name in (SINGLE, INDEX) for name in names):
-        raise ModelError(
-            f"{listing.repository} has no {SINGLE}; wasmllm reads neither pickles (.bin) nor GGUF, "
-            "so choose a repository with safetensors weights in the transformers format"
-        )
     for file in sorted(listing.files, key=lambda file: file.size):
         path = PurePosixPath(file.name)
         if _FOLDER.fullmatch(str(path.parent)) and (

@@ -36,6 +36,11 @@ class RemoteFile:
     sha256: str | None = None
     git_sha1: str | None = None
 
+    @property
+    def local_name(self) -> str:
+        """A GGUF file leaves the folder that its repository keeps it in."""
+        return self.name.rpartition("/")[2] if self.name.lower().endswith(".gguf") else self.name
+
     def matches(self, path: Path) -> bool:
         if not path.is_file() or path.stat().st_size != self.size:
             return False
@@ -87,13 +92,13 @@ def fetch_file(
     report: Callable[[int], None],
 ) -> None:
     """Put a file in `directory`: from there, `previous` or Hugging Face's cache if it can be."""
-    path = directory / file.name
+    path = directory / file.local_name
     path.parent.mkdir(parents=True, exist_ok=True)
     if not file.matches(path):
         cached = huggingface_hub.try_to_load_from_cache(
             listing.repository, file.name, revision=listing.commit
         )
-        copies = [previous / file.name, *([Path(cached)] if isinstance(cached, str) else [])]
+        copies = [previous / file.local_name, *([Path(cached)] if isinstance(cached, str) else [])]
         path.unlink(missing_ok=True)
         if source := next(filter(file.matches, copies), None):
             _adopt(source, path)
@@ -104,7 +109,7 @@ def fetch_file(
 
 def _adopt(source: Path, path: Path) -> None:
     """Weights share their disk space; settings are copied, since people edit them."""
-    if path.suffix == ".safetensors":
+    if path.suffix in (".safetensors", ".gguf"):
         try:
             return os.link(source.resolve(), path)
         except OSError:
@@ -155,12 +160,13 @@ def _append(url: str, part: Path, size: int, report: Callable[[int], None]) -> N
 
 
 def _cached_listing(repository: str, revision: str | None) -> Listing | None:
-    config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    reference = folder / "refs" / (revision or "main")
+    commit = reference.read_text().strip() if reference.is_file() else revision or "main"
+    snapshot = folder / "snapshots" / commit
     paths = [path for path in snapshot.rglob("*") if path.is_file()]
-    if not ((snapshot / "tokenizer.json").exists() and any(snapshot.glob("*.safetensors"))):
+    kinds = {path.name for path in paths} | {path.suffix for path in paths}
+    if not (kinds >= {"config.json", "tokenizer.json", ".safetensors"} or ".gguf" in kinds):
         return None
     files = (RemoteFile(p.relative_to(snapshot).as_posix(), p.stat().st_size) for p in paths)
     return Listing(repository, snapshot.name, tuple(files))

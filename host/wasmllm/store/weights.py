@@ -48,11 +48,16 @@ class StoredTensor:
     """From the start of the file."""
 
     @property
+    def number_format(self) -> str:
+        """What `read_raw` gives, which for a quantised tensor is not its `dtype`."""
+        return self.dtype
+
+    @property
     def number_type(self) -> np.dtype[Any]:
         """bfloat16 is held as its bits: the safetensors library would need torch for it."""
-        if self.dtype not in _FLOATS:
+        if self.number_format not in _FLOATS:
             raise ModelError(f"{self.file} holds {self.dtype} weights; use a floating-point copy")
-        return np.dtype(_FLOATS[self.dtype])
+        return np.dtype(_FLOATS[self.number_format])
 
     @property
     def row_count(self) -> int:
@@ -61,24 +66,27 @@ class StoredTensor:
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
         columns = self.shape[1:][-1:]
-        offset = self.offset + start * math.prod(columns) * self.number_type.itemsize
+        offset = self.offset + start * self._bytes(math.prod(columns))
         return replace(self, shape=(stop - start, *columns), offset=offset)
 
     def holds(self, part: "StoredTensor") -> bool:
         """Whether `part` is this tensor, or some of its rows."""
         if (self.file, self.dtype) != (part.file, part.dtype):
             return False
-        return self.offset <= part.offset < self.rows(self.row_count, self.row_count).offset
+        return 0 <= part.offset - self.offset < self._bytes(math.prod(self.shape))
+
+    def read_blocks(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """The bytes of rows. They are read and not mapped, so they never count as our memory."""
+        row_bytes = self._bytes(math.prod(self.shape[1:]))
+        rows = min(stop, math.prod(self.shape[:1])) - start
+        offset = self.offset + start * row_bytes
+        data = np.fromfile(self.file, np.uint8, rows * row_bytes, offset=offset)
+        if data.size < rows * row_bytes:
+            raise ModelError(f"{self.file} was cut short while it was being read; {REFETCH}")
+        return data.reshape(rows, row_bytes)
 
     def read_raw(self, start: int, stop: int) -> NDArray[Any]:
-        """Rows as stored. They are read and not mapped, so that they never count as our memory."""
-        columns, number = math.prod(self.shape[1:]), self.number_type
-        rows = min(stop, math.prod(self.shape[:1])) - start
-        offset = self.offset + start * columns * number.itemsize
-        data = np.fromfile(self.file, number, rows * columns, offset=offset)
-        if data.size < rows * columns:
-            raise ModelError(f"{self.file} was cut short while it was being read; {REFETCH}")
-        return data.reshape(rows, columns)
+        return self.read_blocks(start, stop).view(self.number_type)
 
     def read(self) -> NDArray[np.float32]:
         values = np.empty(self.shape, np.float32)
@@ -91,6 +99,9 @@ class StoredTensor:
             np.left_shift(raw, 16, out=rows.view(np.uint32), dtype=np.uint32)
         else:
             rows[:] = raw
+
+    def _bytes(self, values: int) -> int:
+        return values * self.number_type.itemsize
 
 
 def find_weight_files(directory: Path) -> tuple[Path, ...]:
@@ -162,9 +173,9 @@ def _why_no_weights(directory: Path) -> str:
                 f"{file} is a pickle, which can run code and is never loaded; use a copy of the "
                 "model with .safetensors weights"
             )
-        if file.suffix in (".gguf", ".ggml", ".onnx"):
+        if file.suffix in (".ggml", ".onnx"):
             return (
                 f"{file} is in another engine's format; use the original model with .safetensors "
-                "weights, which wasmllm quantises itself"
+                "weights, or a GGUF file"
             )
     return f"{directory} has no {SINGLE}; if a download was interrupted, {REFETCH}"

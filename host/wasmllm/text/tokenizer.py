@@ -156,12 +156,13 @@ def _valid_unicode() -> Iterator[None]:
 
 def _open(directory: ModelDirectory) -> tokenizers.Tokenizer:
     file = directory.path / "tokenizer.json"
-    if is_present(file):
-        text = read_text(file)
+    if directory.gguf or is_present(file):
+        text = directory.gguf.vocabulary.tokenizer_json() if directory.gguf else read_text(file)
         try:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{file} is not a valid tokenizer ({error}); {REFETCH}") from None
+            what = f"the vocabulary in {directory.path}" if directory.gguf else file
+            raise ModelError(f"{what} is not a valid tokenizer ({error}); {REFETCH}") from None
     if not any((directory.path / name).exists() for name in _OLDER_FILES):
         raise ModelError(f"{directory.path} has no tokenizer.json; {REFETCH}")
     import transformers  # It takes seconds, and only models from before tokenizer.json need it.

@@ -8,12 +8,12 @@ from typing import Literal
 from wasmllm.errors import ModelError
 from wasmllm.kernels.library import Kernels, load_library
 from wasmllm.runners.native import architectures
-from wasmllm.runners.native.checkpoint import Uncovered
+from wasmllm.runners.native.checkpoint import Misfit, Uncovered
 from wasmllm.runners.native.packed import PackedWeights, open_packed, packed_path
 from wasmllm.runners.native.placement import Placement
 from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.native.runners import NativeEncoder, NativeGenerator
-from wasmllm.runners.native.weights import Measured
+from wasmllm.runners.native.weights import Matrix, Measured
 from wasmllm.store.adapter import Adapter
 from wasmllm.store.directory import ModelDirectory
 
@@ -37,6 +37,21 @@ def uncovered(directory: ModelDirectory) -> str | None:
     except Uncovered as error:
         return str(error)
     return None
+
+
+def misfit(directory: ModelDirectory) -> str | None:
+    """A tensor that is missing, or has another shape than the config says."""
+    try:
+        _describe(directory, "int8")
+    except Uncovered as error:
+        return str(error) if isinstance(error, Misfit) else None
+    return None
+
+
+def kept_types(directory: ModelDirectory, quantize: Quantize) -> tuple[str, ...]:
+    """The file's own quantised types, as far as they are multiplied as they are."""
+    matrices = (w for w in _describe(directory, quantize).weights if isinstance(w, Matrix))
+    return tuple(sorted({part.tensor.dtype for matrix in matrices for part in matrix.kept}))
 
 
 def adapter_check(directory: ModelDirectory) -> Callable[[Adapter], object]:
@@ -85,6 +100,9 @@ def _open(
 def _measure(directory: ModelDirectory, quantize: Quantize, kernels: Kernels) -> Measured:
     if (directory.kind, quantize) == ("generator", "int8"):
         return {}  # It loses little as it is, and would take twice as long to pack.
+    matrices = (w for w in _describe(directory, quantize).weights if isinstance(w, Matrix))
+    if all(matrix.kept for matrix in matrices):
+        return {}
     from wasmllm.runners.native.calibration import measure_inputs  # It imports tokenizers.
 
     return measure_inputs(directory, _describe(directory, "int8"), kernels)

@@ -128,7 +128,9 @@ class _Term:
         if self._matrix is None:
             table = down.T * np.float32(scale * self.place.node.arguments["scale"])
             return np.ascontiguousarray(table), _up_strips(up, self._bands), self._bands, 1
-        down, down_scale = _normalised(_for_blocks(down / weights.balance(self._matrix)))
+        if not self._matrix.kept:
+            down = _for_blocks(down / weights.balance(self._matrix))
+        down, down_scale = _normalised(down)
         strips = _strips(down.reshape(-1, PANEL, self._matrix.blocks, BLOCK).transpose(0, 2, 3, 1))
         return strips, _up_strips(up, self._bands), self._bands, scale * down_scale
 

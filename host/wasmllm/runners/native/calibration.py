@@ -48,14 +48,21 @@ def measure_inputs(directory: ModelDirectory, plan: Plan, kernels: Kernels) -> M
     executable = Executable(plan, draft, kernels, rows=rows, pages=rows, cache_bits=16)
     measured = {}
     for matrix, blocks in executable.trace(batch):
-        measured[matrix.parts] = np.square(_unquantize(blocks) / draft.balance(matrix)).mean(axis=0)
+        if matrix.kept:
+            inputs = _scaled(blocks).reshape(len(blocks), -1).astype(np.float64)
+        else:
+            inputs = _unquantize(blocks) / draft.balance(matrix)
+        measured[matrix.parts] = np.square(inputs).mean(axis=0)
         draft.evict()
     return measured
 
 
+def _scaled(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.asarray(blocks[..., :BLOCK].view(np.int8) * blocks[..., -4:].view(np.float32))
+
+
 def _unquantize(blocks: NDArray[np.uint8]) -> NDArray[np.float64]:
     """Undoes quantize.h, for [row][block][byte]."""
-    values = blocks[..., :BLOCK].view(np.int8) * blocks[..., -4:].view(np.float32)
-    byte = np.arange(BLOCK)
+    values, byte = _scaled(blocks), np.arange(BLOCK)
     rotation = (-1.0) ** np.bitwise_count((byte % 4 * 8 + byte // 4)[:, None] & byte)
     return np.asarray(np.einsum("rbi,ij->rbj", values, rotation / BLOCK).reshape(len(blocks), -1))

@@ -38,6 +38,10 @@ class Uncovered(ModelError):
     """The native runner does not know something in this model."""
 
 
+class Misfit(Uncovered):
+    """The weights are not those that the config describes."""
+
+
 class Settings:
     """A JSON object that remembers which keys were read. A null counts as a missing key."""
 
@@ -150,10 +154,10 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._tensors.get(name)
         if tensor is None:
-            raise Uncovered(f"the weights have no `{name}`")
+            raise Misfit(f"the weights have no `{name}`")
         if tensor.shape != shape:
-            raise Uncovered(f"`{name}` has the shape {tensor.shape}, and the config says {shape}")
-        if tensor.dtype not in NumberFormat.__members__:
+            raise Misfit(f"`{name}` has the shape {tensor.shape}, and the config says {shape}")
+        if tensor.number_format not in NumberFormat.__members__:
             raise Uncovered(f"the native runner does not read the {tensor.dtype} of `{name}`")
         self._unread.discard(name)
         return tensor

@@ -16,6 +16,7 @@ from wasmllm.kernels import interface
 from wasmllm.kernels.interface import BLOCK_BYTES, PAGE, Operation, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners.native.graph import Attention
+from wasmllm.runners.native.kept import Kept
 from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.plan import Buffer, Node, Plan, Target
 from wasmllm.runners.native.weights import Matrix, Table, Vector
@@ -142,13 +143,20 @@ class Executable:
                 return ctypes.addressof(self._arrays[-1])
             case Table() | Vector():
                 return self._weights.addresses(value)[0]
+            case Kept():
+                return self._weights.panels(value)
+            case Matrix() if value.kept:
+                panels = self._weights.panels(value)
+                return interface.Matrix(rows=value.rows, blocks=value.blocks, kept=panels)
             case Matrix():
                 values, *_, steps, scales, _ = self._weights.addresses(value)
                 return interface.Matrix(values, steps, scales, value.rows, value.blocks, value.bits)
             case Buffer():
                 return self._buffers[value].ctypes.data
             case Target(width, floats, blocks, remainders, reader):
-                balance = self._weights.addresses(reader)[-1] if reader else None
+                balance = (
+                    self._weights.addresses(reader)[-1] if reader and not reader.kept else None
+                )
                 buffers = map(self._link, (floats, blocks, remainders))
                 return interface.Output(*buffers, balance, width, reader.bits if reader else 0)
             case Attention(cache=index, head_size=size):

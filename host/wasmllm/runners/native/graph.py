@@ -17,10 +17,10 @@ from wasmllm.kernels.interface import (
     MAX_HEAD_SIZE,
     Activation,
     Norm,
-    NumberFormat,
     RowKey,
 )
 from wasmllm.runners.native.checkpoint import Uncovered
+from wasmllm.runners.native.kept import Kept, can_keep
 from wasmllm.runners.native.weights import Matrix, Table, Vector
 from wasmllm.store.weights import StoredTensor
 
@@ -73,8 +73,9 @@ def vector(tensor: StoredTensor, *, factor: float = 1) -> Vector:
 
 
 def lookup(table: StoredTensor, key: RowKey, *, scale: float = 1, padding_token: int = 0) -> Value:
-    settings = {"table": Table(table), "format": NumberFormat[table.dtype], "key": key}
-    settings |= {"scale": scale, "padding_token": padding_token}
+    stored = Kept(table) if can_keep(table) else Table(table)
+    settings = {"table": stored, "format": stored.format, "key": key, "scale": scale}
+    settings["padding_token"] = padding_token
     return Value(Kind.LOOKUP, (), table.shape[1], settings, False)
 
 
@@ -144,7 +145,7 @@ def mixture(
     norm = _norm_weight(source)
     settings = {
         "router": Table(router),
-        "format": NumberFormat[router.dtype],
+        "format": Table(router).format,
         "chosen": chosen,
         "among_chosen": among_chosen,
         "activation": activation,

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import mmap
 import os
@@ -9,15 +10,17 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
+from wasmllm.kernels.interface import BLOCK, PANEL
 from wasmllm.kernels.library import Kernels, instruction_set
 from wasmllm.machine import cache_directory
+from wasmllm.runners.native.kept import Kept
 from wasmllm.runners.native.weights import Matrix, Measured, Weight
 from wasmllm.store.directory import ModelDirectory
 
@@ -39,6 +42,7 @@ class PackedWeights:
         self._mapping = mapping
         self._memory = np.frombuffer(mapping, np.uint8)
         self._offsets = offsets
+        self._panels: dict[Matrix | Kept, NDArray[Any]] = {}
 
     def evict(self) -> None:
         """Give back the memory of what has been read so far."""
@@ -47,6 +51,15 @@ class PackedWeights:
     def addresses(self, weight: Weight) -> list[int]:
         """Of each of its sections."""
         return [self._memory.ctypes.data + offset for offset in self._offsets[weight]]
+
+    def panels(self, weight: Matrix | Kept) -> int:
+        """The address of a list of kept panels, in the order of the weight's rows."""
+        if weight not in self._panels:
+            parts = weight.kept if isinstance(weight, Matrix) else (weight,)
+            runs = [part.panels(self.addresses(part)).reshape(-1, BLOCK // PANEL) for part in parts]
+            alternate = isinstance(weight, Matrix) and weight.gated
+            self._panels[weight] = np.concatenate(runs, axis=int(alternate))
+        return self._panels[weight].ctypes.data
 
     def balance(self, matrix: Matrix) -> NDArray[np.float32]:
         start = self._offsets[matrix][-1]
@@ -121,7 +134,8 @@ def _lay_out(weights: Sequence[Weight]) -> tuple[Offsets, int]:
     """Where each section starts in the file, and the file's size."""
     offsets: Offsets = {}
     end = 0
-    for weight in weights:
+    stored = ((isinstance(weight, Matrix) and weight.kept) or (weight,) for weight in weights)
+    for weight in dict.fromkeys(itertools.chain.from_iterable(stored)):
         offsets[weight] = []
         for size in weight.section_bytes:
             offsets[weight].append(end)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
-from wasmllm.kernels.interface import BLOCK, PLANES
+from wasmllm.kernels.interface import BLOCK, PLANES, NumberFormat
 from wasmllm.kernels.library import Kernels
+from wasmllm.runners.native.kept import Kept, can_keep
 from wasmllm.store.files import REFETCH
 from wasmllm.store.weights import StoredTensor
 
@@ -37,6 +38,10 @@ class Table:
     @property
     def parts(self) -> tuple[StoredTensor, ...]:
         return (self.tensor,)
+
+    @property
+    def format(self) -> NumberFormat:
+        return NumberFormat[self.tensor.number_format]
 
     @property
     def section_bytes(self) -> tuple[int, ...]:
@@ -101,6 +106,14 @@ class Matrix(Stack):
     """The weight of the norm that its input comes from, if it comes from one."""
 
     @property
+    def kept(self) -> tuple[Kept, ...]:
+        """Its parts, if they arrived quantised to no more bits. They are stored in its place."""
+        whole = self.gated or not any(part.shape[0] % BLOCK for part in self.parts[:-1])
+        if whole and all(can_keep(part, self.bits) for part in self.parts):
+            return tuple(map(Kept, self.parts))
+        return ()
+
+    @property
     def blocks(self) -> int:
         return padded(self.parts[0].shape[1]) // BLOCK
 
@@ -141,7 +154,7 @@ class Matrix(Stack):
             return ((_relative(weights) / _relative(inputs)) ** 0.25).astype(np.float32)
 
 
-Weight = Table | Vector | Matrix
+Weight = Table | Vector | Matrix | Kept
 
 
 def _column_squares(tensor: StoredTensor, width: int) -> NDArray[np.float64]:

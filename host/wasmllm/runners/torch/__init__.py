@@ -5,7 +5,7 @@ import torch
 from wasmllm.errors import ModelError
 from wasmllm.runners.choice import TorchChoice
 from wasmllm.runners.protocol import EncoderRunner, Runner
-from wasmllm.runners.torch.checkpoint import load_module
+from wasmllm.runners.torch.checkpoint import class_config, load_module
 from wasmllm.runners.torch.decoder import Decoder
 from wasmllm.runners.torch.encoder import TorchEncoder
 from wasmllm.runners.torch.paged import PagedRunner
@@ -14,6 +14,8 @@ from wasmllm.runners.torch.sequence_to_sequence import EncoderDecoder
 from wasmllm.runners.torch.vision import VISION_TYPES, ImageReader, VisionDecoder
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.store.files import one_line
+
+__all__ = ["class_config", "load_encoder", "load_generator", "rehearse"]
 
 
 def load_generator(
@@ -38,3 +40,9 @@ def load_generator(
 def load_encoder(directory: ModelDirectory, choice: TorchChoice, threads: int) -> EncoderRunner:
     torch.set_num_threads(threads)
     return TorchEncoder(load_module(directory, choice), directory.head)
+
+
+def rehearse(directory: ModelDirectory, choice: TorchChoice) -> None:
+    module = load_module(directory, choice, hollow=True)
+    if directory.kind == "generator" and directory.model_type in VISION_TYPES:
+        ImageReader(directory, module.config)

@@ -19,7 +19,8 @@ from wasmllm.store.files import REFETCH, SHOWN_ERROR_LENGTH, one_line
 _CODE = re.compile(r"^_|_implementation|^auto_map$|^transformers_weights$")
 
 
-def load_module(directory: ModelDirectory, choice: TorchChoice) -> Any:
+def load_module(directory: ModelDirectory, choice: TorchChoice, *, hollow: bool = False) -> Any:
+    """A hollow module has passed every check, but its weights have only their shapes."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = _usable_device(choice.device)
@@ -32,19 +33,17 @@ def load_module(directory: ModelDirectory, choice: TorchChoice) -> Any:
     try:
         config_class = transformers.CONFIG_MAPPING[directory.model_type]
         config = config_class.from_dict(_sanitised(directory.config))
-        state: dict[str, torch.Tensor] = {}
-        for file in directory.weight_files:
-            state |= safetensors.torch.load_file(file)
+        dtype = getattr(torch, choice.dtype)
         module, report = _architecture(directory, config).from_pretrained(
             None,
             config=config,
-            state_dict=state,
-            dtype=getattr(torch, choice.dtype),
+            state_dict=_state(directory, dtype, hollow),
+            dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
         _check_complete(directory, module, report)
-        return module.to(device).eval().requires_grad_(False)
+        return module if hollow else module.to(device).eval().requires_grad_(False)
     except ModelError:
         raise
     except torch.OutOfMemoryError:
@@ -57,6 +56,22 @@ def load_module(directory: ModelDirectory, choice: TorchChoice) -> Any:
             f"cannot load {directory.path} ({one_line(error)}); check {keys[0] if keys else ''}its "
             f"config.json, or {REFETCH}"
         ) from None
+
+
+def class_config(directory: ModelDirectory) -> dict[str, Any]:
+    """The language model's config, with what config.json leaves to its class."""
+    config_class = transformers.CONFIG_MAPPING[directory.model_type]
+    return dict(config_class.from_dict(_sanitised(directory.config)).get_text_config().to_dict())
+
+
+def _state(directory: ModelDirectory, dtype: torch.dtype, hollow: bool) -> dict[str, torch.Tensor]:
+    tensors = directory.tensors.items()
+    if hollow:
+        return {name: torch.zeros((), dtype=dtype).expand(t.shape) for name, t in tensors}
+    if directory.gguf:
+        return {name: torch.from_numpy(tensor.read()).to(dtype) for name, tensor in tensors}
+    files = map(safetensors.torch.load_file, directory.weight_files)
+    return {name: tensor for state in files for name, tensor in state.items()}
 
 
 def _usable_device(name: str) -> torch.device:

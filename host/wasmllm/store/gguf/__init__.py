@@ -1,0 +1,1 @@
+"""GGUF files, presented as transformers would hold the same model."""
