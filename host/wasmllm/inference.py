@@ -404,3 +404,6 @@ class ModelStatus:
     preemptions: int = 0
     loads: int = 0
     failures: int = 0
+    adapters: tuple[str, ...] = ()
+    """Those of its names whose adapters are in memory."""
+    adapter_bytes: int = 0

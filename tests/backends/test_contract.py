@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support.adapters import write_adapter
 from tests.support.engines import request as generation
 from tests.support.scripts import write_config
 from tests.support.server import eventually
@@ -75,6 +76,8 @@ class Subject:
 def subjects(tmp_path_factory):
     """Opens each back end once, when it is first asked for."""
     models, opened = tiny_models(tmp_path_factory.mktemp("models")), {}
+    tone = write_adapter(models["chat"]["path"], tmp_path_factory.mktemp("tone"))
+    models["tone"] = {"base": "chat", "adapter": tone}
 
     def configure(name, directory):
         if name == "local":
@@ -338,6 +341,13 @@ def test_the_private_cluster_is_all_on_loopback(cluster):
                 addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
     assert addresses
     assert {ip.removeprefix("::ffff:") for ip in addresses} <= {"127.0.0.1", "::1"}
+
+
+def test_an_adapter_runs_in_its_bases_replicas(cluster, local):
+    plain, adapted = (local.complete(ask(model=name)).text for name in ("chat", "tone"))
+    assert cluster.complete(ask(model="tone")).text == adapted != plain
+    assert "tone" in status_of(cluster).names
+    assert not descendants("ServeReplica:wasmllm-tone")
 
 
 def test_prefixes_and_contexts_return_to_their_replica(cluster):

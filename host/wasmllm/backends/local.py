@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
@@ -14,7 +14,7 @@ from wasmllm.backends.worker import Worker
 from wasmllm.calls import Call
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.messages import HEARTBEAT_SECONDS, Load
+from wasmllm.engine.messages import HEARTBEAT_SECONDS, AdapterSource, Load
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import ModelStatus, Request, Result
 from wasmllm.machine import usable_memory
@@ -22,6 +22,7 @@ from wasmllm.store.catalog import Catalog, ModelSource
 
 log = logging.getLogger(__name__)
 
+ADAPTER_IDLE_SECONDS = 60.0
 DEFAULT_MEMORY_SHARE = 0.8
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 30.0
@@ -94,6 +95,7 @@ class LocalBackend:
         self._lock = threading.Lock()
         self._entries: dict[tuple[ModelSource, ModelSettings], _Entry] = {}
         self._by_name: dict[str, _Entry] = {}
+        self._adapters = dict(_adapters(config))
         self._closed = False
         self._tidied_at = 0.0
         for name in preloaded(config):
@@ -107,13 +109,14 @@ class LocalBackend:
     def submit(self, request: Request[Result]) -> Call[Result]:
         """The call is counted before the lock is let go, so its model cannot be taken for idle."""
         request = with_settings(request, self._config.model(request.model))
+        adapter = self._adapters.get(request.model)
         with self._lock:
             if (entry := self._by_name.get(request.model)) and (worker := entry.live):
-                return worker.submit(request)
+                return worker.submit(request, adapter)
         source = self._catalog.locate(request.model)
         weight_bytes = source.weight_bytes()
         with self._lock:
-            return self._worker(request.model, source, weight_bytes).submit(request)
+            return self._worker(request.model, source, weight_bytes).submit(request, adapter)
 
     def models(self) -> list[str]:
         return self._catalog.names()
@@ -134,7 +137,8 @@ class LocalBackend:
     def _worker(self, name: str, source: ModelSource, weight_bytes: int) -> Worker:
         if self._closed:
             raise shutting_down()
-        settings = _worker_settings(self._config.model(name))
+        base = self._config.model(name).base or name
+        settings = _worker_settings(self._config.model(base))
         if (entry := self._entries.get((source, settings))) is None:
             weights = {name: table.weight for name, table in self._config.tables.tenants.items()}
             load = Load(source, settings, weights, log.getEffectiveLevel())
@@ -151,7 +155,7 @@ class LocalBackend:
                 "`memory_budget_mib`",
                 _RETRY_SECONDS,
             )
-        return entry.start(name, self._tidy)
+        return entry.start(base, self._tidy)
 
     def _make_room(self, needed: int) -> bool:
         """Unload idle models, least recently used first. A model on its own always fits."""
@@ -182,6 +186,14 @@ class LocalBackend:
 
 def preloaded(config: RuntimeConfig) -> list[str]:
     return [name for name, m in config.tables.models.items() if m.preload and m.remote is None]
+
+
+def _adapters(config: RuntimeConfig) -> Iterator[tuple[str, AdapterSource]]:
+    for name, table in config.tables.models.items():
+        if table.adapter is not None:
+            # Links are left as they are, so that turning one to another folder takes effect.
+            seconds = table.idle_unload_seconds or ADAPTER_IDLE_SECONDS
+            yield name, AdapterSource(name, config.resolve(table.adapter), seconds)
 
 
 def _worker_settings(settings: ModelSettings) -> ModelSettings:

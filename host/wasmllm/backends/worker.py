@@ -78,7 +78,9 @@ class Worker:
                 return psutil.Process(self._process.pid).memory_info().rss
         return 0
 
-    def submit(self, request: Request[Result]) -> Call[Result]:
+    def submit(
+        self, request: Request[Result], adapter: messages.AdapterSource | None = None
+    ) -> Call[Result]:
         number = next(self._numbers)
         call: Call[Result] = Call(lambda read: self._outbox.put(messages.Acknowledge(number, read)))
         call.listen(lambda _: self._cancel(number))
@@ -88,7 +90,7 @@ class Worker:
             if not self._places.take(request.tenant):
                 raise overloaded(request, self._load.settings.request_places)
             self._calls[number] = request.tenant, call
-            self._outbox.put(messages.Submit(number, request))
+            self._outbox.put(messages.Submit(number, request, adapter))
         return call
 
     def unload(self, reason: str) -> None:

@@ -10,7 +10,7 @@ from wasmllm.apps.deployment import Deployment, Settings
 from wasmllm.apps.host import load
 from wasmllm.apps.variables import read_flags
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
-from wasmllm.cli.granted_models import describe_model, summary
+from wasmllm.cli.granted_models import describe_models, summary
 from wasmllm.cli.options import ConfigFlags, config_options
 from wasmllm.errors import ModelError
 from wasmllm.models import inventory
@@ -37,8 +37,7 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
         click.echo(f"route {line}")
     for component, interfaces in unserved.items():
         _report_unserved(component, interfaces)
-    models = [describe_model(config, name) for name in deployment.models]
-    models = inventory.confirm(config, models)
+    models = inventory.confirm(config, describe_models(config, deployment.models))
     for model in models:
         if not model.problem:
             click.echo(f"model {summary(model)}")

@@ -28,8 +28,7 @@ def models() -> None:
 def list_models(flags: ConfigFlags, as_json: bool) -> None:
     """Show each model's name, and how it would run."""
     config = flags.load()
-    entries = [inventory.describe(config, name) for name in Catalog(config).names()]
-    entries = inventory.confirm(config, entries)
+    entries = inventory.confirm(config, inventory.describe_each(config, Catalog(config).names()))
     if as_json:
         _print_json(entries)
     elif not entries:
@@ -41,7 +40,7 @@ def list_models(flags: ConfigFlags, as_json: bool) -> None:
     else:
         _print_table([("NAME", "KIND", "SIZE", "RUNS AS", "SOURCE"), *map(_row, entries)])
         for entry in entries:
-            if note := entry.problem or entry.why_not_native:
+            for note in filter(None, (entry.problem, entry.why_not_native, entry.notice)):
                 click.echo(f"{entry.name}: {note}", err=True)
 
 
@@ -71,6 +70,7 @@ def verify(flags: ConfigFlags, name: str, as_json: bool) -> None:
     from wasmllm.models import verification
 
     config = flags.load()
+    inventory.refuse_adapter(config, name, "verify that model in its place")
     settings = config.model(name)
     source = inventory.locate(config, name)
     verdict = verification.verify(source, settings.precision, settings.threads or usable_cores())

@@ -81,7 +81,10 @@ def _model_row(model: ModelStatus) -> Sequence[object]:
     memory = decimal(model.memory_bytes) if model.memory_bytes else "-"
     pages = f"{model.kv_pages_used}/{model.kv_pages_total}" if model.kv_pages_total else "-"
     names = ", ".join(model.names)
-    return names, model.state, memory, model.running, model.queued, pages, model.description
+    runs_as = model.description
+    if model.adapters:
+        runs_as += f"; adapters loaded: {len(model.adapters)} ({decimal(model.adapter_bytes)})"
+    return names, model.state, memory, model.running, model.queued, pages, runs_as
 
 
 def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

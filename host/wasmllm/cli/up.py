@@ -14,7 +14,7 @@ from wasmllm.apps.deployment import Deployment, Settings
 from wasmllm.apps.host import Host
 from wasmllm.apps.variables import read_flags
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
-from wasmllm.cli.granted_models import describe_model, summary
+from wasmllm.cli.granted_models import describe_models, summary
 from wasmllm.cli.options import ConfigFlags, admin_option, assignments, config_options
 from wasmllm.cli.progress import pull_with_progress
 from wasmllm.config.runtime import RuntimeConfig
@@ -92,8 +92,9 @@ def up(
 
 def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
     """Now and in sight, or the first request would spend its time on a download."""
-    for name in names:
-        if (model := describe_model(config, name)).state == "not-downloaded":
+    for name in dict.fromkeys(config.model(name).base or name for name in names):
+        [model] = describe_models(config, [name])
+        if model.state == "not-downloaded":
             logger.info("Downloading %s for %s (only once)", model.source, name)
             try:
                 pull_with_progress(model.source, ModelSource(hub=model.source).directory)
@@ -102,7 +103,7 @@ def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
 
 
 def _announce(router: http.Router, url: str, config: RuntimeConfig, names: Sequence[str]) -> None:
-    models = [describe_model(config, name) for name in names]
+    models = describe_models(config, names)
     for model in models:
         if model.problem:  # The app's other routes may do without it.
             logger.warning("%s", summary(model))

@@ -12,6 +12,8 @@ Quantize = Literal["auto", "none", "int8", "int4"]
 KvCacheDtype = Literal["auto", "float16", "int8"]
 
 DEFAULT_PLACES = 256
+ADAPTER_KEYS = ("base", "adapter", "prompt_format", "preload", "idle_unload_seconds")
+"""What an adapter's table may set. It shares its base's worker, and so all else."""
 
 
 class Precision(Table):
@@ -28,6 +30,8 @@ class ModelSettings(Table):
 
     path: str | None = None
     hub: str | None = None
+    base: str | None = None
+    adapter: str | None = None
     dtype: Dtype | Literal["float", "half"] = "auto"
     quantize: Quantize = "auto"
     device: str = "auto"
@@ -46,6 +50,7 @@ class ModelSettings(Table):
     max_batch_prefill_tokens: Count | None = None
     max_concurrent_requests: Count | None = None
     kv_cache_mib: Count | None = None
+    adapter_memory_mib: Count = 1024
     step_timeout_seconds: Seconds = 120.0
     idle_unload_seconds: Seconds | None = None
     preload: bool = False

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import structs
 
-from wasmllm.config.compute import Compute, LocalCompute, RayCompute
+from wasmllm.config.compute import Compute, LocalCompute, RayCompute, RemoteCompute
 from wasmllm.config.limits import Limits
-from wasmllm.config.models import ModelSettings
+from wasmllm.config.models import ADAPTER_KEYS, ModelSettings
 from wasmllm.config.schema import Count, Table, convert, read_toml
 from wasmllm.config.spin_tables import (
     KeyValueStore,
@@ -80,7 +80,14 @@ class RuntimeConfig:
         return self.state_dir / "ai-models"
 
     def model(self, name: str) -> ModelSettings:
-        return structs.replace(self.tables.models.get(name, ModelSettings()), **self.overrides)
+        """For an adapter, its base's settings under its own."""
+        table = self.tables.models.get(name, ModelSettings())
+        if table.base is not None:
+            base = self.tables.models.get(table.base, ModelSettings())
+            base = structs.replace(base, path=None, hub=None, idle_unload_seconds=None)
+            own = {key: getattr(table, key) for key in ADAPTER_KEYS}
+            table = structs.replace(base, **{k: v for k, v in own.items() if v is not None})
+        return structs.replace(table, **self.overrides)
 
     def tenant(self, name: str) -> TenantSettings:
         return self.tables.tenants.get(name, TenantSettings())
@@ -109,7 +116,7 @@ def load_runtime_config(
     chosen, state_dir = state_dir is not None, (state_dir or default_state_dir).absolute()
     config = RuntimeConfig(tables, directory, state_dir, overrides or {}, path, chosen, notices)
     for name in tables.models:
-        if problem := _contradiction(config.model(name)):
+        if problem := _misplaced_adapter(tables, name) or _contradiction(config.model(name)):
             raise ConfigError(f"{source}: in `models.{name}`, {problem}")
     return config
 
@@ -145,6 +152,23 @@ def _notices(tables: Tables, unread: dict[str, Any], source: Path | str) -> Iter
         if isinstance(database, LocalDatabase) and database.allow_attach_file:
             key = f"sqlite_database.{label}.allow_attach_file"
             yield f"{source}: `{key}` is not honoured: ATTACH is always denied"
+
+
+def _misplaced_adapter(tables: Tables, name: str) -> str | None:
+    model, defaults = tables.models[name], ModelSettings()
+    if model.base is None and model.adapter is None:
+        return None
+    if model.base is None or model.adapter is None:
+        return "`base` (a model's name) and `adapter` (a PEFT LoRA folder) go together; give both"
+    base = tables.models.get(model.base, defaults)
+    if base.adapter is not None:
+        return f"`base` is `{model.base}`, which is an adapter itself; name a whole model"
+    if base.remote is not None or isinstance(tables.llm_compute, RemoteCompute):
+        return "`base` runs on a remote server; load the adapter there, and ask for it by its name"
+    for key, value in structs.asdict(model).items():
+        if key not in ADAPTER_KEYS and value != getattr(defaults, key):
+            return f"`{key}` belongs to the base, which adapters share; set it for `{model.base}`"
+    return None
 
 
 def _contradiction(model: ModelSettings) -> str | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class EncoderEngine:
         self._jobs: dict[int, _Job] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Request[Any]) -> _Job:
+    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> _Job:
         match request:
             case EmbedRequest() if not self._model.reranks:
                 prepared = self._model.prepare(request.texts)
@@ -70,7 +70,7 @@ class EncoderEngine:
                     ErrorKind.UNSUPPORTED,
                     f"`{request.model}` only {does}; use another model for this call",
                 )
-        inputs = [input for input, _ in prepared]
+        inputs = [replace(input, adapter=adapter) if adapter else input for input, _ in prepared]
         for index, input in enumerate(inputs):
             if len(input.tokens) > self._max_input_tokens:
                 raise InferenceError(

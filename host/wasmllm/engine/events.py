@@ -14,8 +14,11 @@ Prepared = TypeVar("Prepared")
 class Engine(Protocol[Prepared]):
     """`prepare` may be slow and runs on any thread; all the rest runs on the loop's thread."""
 
-    def prepare(self, number: int, request: Request[Any]) -> Prepared:
-        """Check and tokenise a request, or raise `InferenceError`."""
+    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> Prepared:
+        """Check and tokenise a request, or raise `InferenceError`.
+
+        `adapter` is the version that the runner will hold from `add` until the request ends.
+        """
 
     def add(self, prepared: Prepared) -> list[Event]: ...
 

@@ -54,7 +54,13 @@ class GeneratorEngine:
         self._requests: dict[int, list[Job]] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Request[Any]) -> list[Job]:
+    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> list[Job]:
+        jobs = self._jobs(number, request)
+        for job in jobs:
+            job.adapter = adapter
+        return jobs
+
+    def _jobs(self, number: int, request: Request[Any]) -> list[Job]:
         match request:
             case GenerateRequest():
                 return [self._intake.generation(number, request)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from wasmllm.config.models import ModelSettings
@@ -23,9 +24,17 @@ class Load:
 
 
 @dataclass(frozen=True)
+class AdapterSource:
+    name: str
+    path: Path
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
 class Submit:
     number: int
     request: Request[Any]
+    adapter: AdapterSource | None = None
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,36 @@
 """A worker process: loads one model, and runs its engine until the host hangs up."""
 
+import contextlib
 import gc
 import logging
+import math
 import os
 import pickle
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from wasmllm.engine import messages
+from wasmllm.engine.adapters import AdapterCache, Wanted
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.lanes import Lanes
 from wasmllm.engine.limits import resolve_limits
 from wasmllm.errors import WasmllmError, unexpected
-from wasmllm.inference import DetokenizeRequest, Ending, EvaluateRequest, Request, TokenizeRequest
+from wasmllm.inference import (
+    DetokenizeRequest,
+    Ending,
+    EvaluateRequest,
+    Progress,
+    Request,
+    TokenizeRequest,
+)
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
@@ -36,13 +46,19 @@ _SWITCH_SECONDS = 0.001
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     number: int
+    tenant: str
     job: Any
+    adapter: Wanted | None
 
 
 @dataclass(frozen=True, slots=True)
 class _Answered:
     number: int
     ending: Ending
+
+
+_Item = messages.Command | _Prepared | _Answered | None
+"""None only wakes the loop."""
 
 
 class _Host(logging.Handler):
@@ -75,9 +91,10 @@ class _Worker:
 
     def __init__(self, host: _Host) -> None:
         self._host = host
-        self._inbox: SimpleQueue[messages.Command | _Prepared | _Answered] = SimpleQueue()
+        self._inbox: SimpleQueue[_Item] = SimpleQueue()
         self._intake = Lanes()
         self._preparing: set[int] = set()
+        self._awaiting_adapter: dict[int, Any] = {}
         self._step_began: float | None = None
 
     def run(self, load: messages.Load) -> None:
@@ -88,6 +105,12 @@ class _Worker:
                 load.source, load.settings.precision, load.settings.threads or usable_cores()
             )
             self._engine = _engine_for(self._model, load)
+            self._adapters = AdapterCache(
+                self._model.runner.adapters,
+                self._model.directory,
+                load.settings.adapter_memory_mib << 20,
+                wake=partial(self._inbox.put, None),
+            )
         except WasmllmError as error:
             self._host.send(messages.LoadFailed(str(error)))
         except Exception as error:
@@ -102,47 +125,81 @@ class _Worker:
     def _loop(self) -> NoReturn:
         engine = self._engine
         while True:
-            events = [] if engine.has_work else self._handle(self._inbox.get())
+            events = [] if engine.has_work else self._handle(self._wait())
             while not self._inbox.empty():
                 events += self._handle(self._inbox.get())
+            events += self._admit()
             if engine.has_work:
                 if events:
-                    self._host.send(messages.Report(events, engine.stats))
+                    self._report(events)
                 self._step_began = time.monotonic()
                 events = engine.step()
                 self._step_began = None
             if events or not self._preparing:
-                self._host.send(messages.Report(events, engine.stats))
+                self._report(events)
 
-    def _handle(self, item: messages.Command | _Prepared | _Answered) -> list[Event]:
+    def _wait(self) -> _Item:
+        """For the next item, or until there is something to do about adapters."""
+        seconds = max(0.0, self._adapters.due - time.monotonic())
+        with contextlib.suppress(Empty):
+            return self._inbox.get(timeout=None if seconds == math.inf else seconds)
+        return None
+
+    def _admit(self) -> list[Event]:
+        """Hand the engine the requests whose adapters have arrived."""
+        events: list[Event] = []
+        for number, error in self._adapters.advance():
+            job = self._awaiting_adapter.pop(number)
+            events += [(number, error)] if error else self._engine.add(job)
+        return events
+
+    def _report(self, events: list[Event]) -> None:
+        stats, adapters = self._engine.stats, self._adapters
+        for number, news in events:
+            if not isinstance(news, Progress):
+                adapters.release(number)
+        if names := adapters.names:
+            queued = stats.queued + len(self._awaiting_adapter)
+            stats = replace(stats, queued=queued, adapters=names, adapter_bytes=adapters.size)
+        self._host.send(messages.Report(events, stats))
+
+    def _handle(self, item: _Item) -> list[Event]:
         match item:
-            case messages.Submit(number, request):
+            case messages.Submit(number, request, adapter):
                 self._preparing.add(number)
-                if _is_quick(request):
-                    self._prepare(number, request)
+                if _is_quick(request) and (adapter is None or self._adapters.has(adapter)):
+                    self._prepare(item)
                 else:
-                    self._intake.submit(request.tenant, partial(self._prepare, number, request))
+                    self._intake.submit(request.tenant, partial(self._prepare, item))
             case messages.Cancel(number):
                 self._preparing.discard(number)
+                self._awaiting_adapter.pop(number, None)
                 self._engine.cancel(number)
+                self._adapters.release(number)
             case messages.Acknowledge(number, tokens):
                 self._engine.acknowledge(number, tokens)
-            case _Prepared(number, job) if number in self._preparing:
+            case _Prepared(number, tenant, job, wanted) if number in self._preparing:
                 self._preparing.remove(number)
-                return self._engine.add(job)
+                if wanted is None:
+                    return self._engine.add(job)
+                self._awaiting_adapter[number] = job
+                self._adapters.acquire(number, tenant, wanted)
             case _Answered(number, ending) if number in self._preparing:
                 self._preparing.remove(number)
                 return [(number, ending)]
         return []
 
-    def _prepare(self, number: int, request: Request[Any]) -> None:
+    def _prepare(self, submitted: messages.Submit) -> None:
+        number, request = submitted.number, submitted.request
         if number not in self._preparing:
             return
         try:
             if isinstance(request, TokenizeRequest | DetokenizeRequest):
                 self._inbox.put(_Answered(number, translate(self._model, request)))
             else:
-                self._inbox.put(_Prepared(number, self._engine.prepare(number, request)))
+                wanted = self._adapters.find(submitted.adapter) if submitted.adapter else None
+                job = self._engine.prepare(number, request, wanted.version if wanted else None)
+                self._inbox.put(_Prepared(number, request.tenant, job, wanted))
         except BaseException as error:  # A panic in a Rust library is no Exception.
             self._inbox.put(_Answered(number, unexpected(error, log)))
 

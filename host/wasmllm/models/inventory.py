@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -11,10 +11,13 @@ from wasmllm.config.compute import RemoteCompute, RemoteServer
 from wasmllm.config.models import Precision
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
+from wasmllm.runners import native
 from wasmllm.runners.choice import TorchChoice, a_worker_would_see_gpu, choose
 from wasmllm.runners.native.packed import prune_cache
+from wasmllm.store.adapter import adapter_version, read_adapter, unapplied_adapter
 from wasmllm.store.catalog import Catalog, ModelSource
 from wasmllm.store.directory import Kind, read_directory
+from wasmllm.store.weights import ADAPTER_WEIGHTS
 
 MAX_NAME_BYTES = 200
 
@@ -31,6 +34,9 @@ class Entry:
     """The runner, precision and device that the settings resolve to."""
     why_not_native: str | None = None
     problem: str | None = None
+    notice: str | None = None
+    base: str | None = None
+    """Of an adapter, whose `weight_bytes` are its own."""
 
 
 def locate(config: RuntimeConfig, name: str) -> ModelSource:
@@ -48,6 +54,50 @@ def locate(config: RuntimeConfig, name: str) -> ModelSource:
 
 def describe(config: RuntimeConfig, name: str) -> Entry:
     """From the config and the files' headers; nothing is loaded or downloaded."""
+    return describe_each(config, [name])[0]
+
+
+def describe_each(config: RuntimeConfig, names: Iterable[str]) -> list[Entry]:
+    """A base is read once, however many adapters it has."""
+    whole = functools.cache(functools.partial(_describe_whole, config))
+    reader = functools.cache(functools.partial(_adapter_reader, config))
+
+    def adapted(name: str, base: Entry, path: Path) -> Entry:
+        entry = replace(base, name=name, base=base.name, notice=None)
+        try:
+            if base.state != "ready":
+                adapter_version(path)
+                return entry
+            reader(base)(path)
+            size = (path / ADAPTER_WEIGHTS).stat().st_size
+            return replace(entry, source=f"{path} on {base.name}", weight_bytes=size)
+        except ModelError as error:
+            return Entry(name, str(path), "broken", problem=str(error), base=base.name)
+
+    return [
+        adapted(name, whole(table.base), config.resolve(table.adapter))
+        if (table := config.model(name)).base is not None and table.adapter is not None
+        else whole(name)
+        for name in names
+    ]
+
+
+def refuse_adapter(config: RuntimeConfig, name: str, remedy: str) -> None:
+    if (base := config.model(name).base) is not None:
+        raise ConfigError(f"{name!r} is an adapter on {base!r} in the runtime config; {remedy}")
+
+
+def _adapter_reader(config: RuntimeConfig, base: Entry) -> Callable[[Path], object]:
+    """It refuses what the base's worker would."""
+    directory = read_directory(locate(config, base.name).directory)
+    choice = choose(directory, config.model(base.name).precision, a_worker_would_see_gpu)
+    if isinstance(choice, TorchChoice):
+        return functools.partial(read_adapter, base=directory)
+    check = native.adapter_check(directory)
+    return lambda path: check(read_adapter(path, directory))
+
+
+def _describe_whole(config: RuntimeConfig, name: str) -> Entry:
     if server := _server(config, name):
         return Entry(name, server.address, "remote")
     where = str(config.models_dir / name)
@@ -61,7 +111,7 @@ def describe(config: RuntimeConfig, name: str) -> Entry:
         size = sum(file.stat().st_size for file in directory.weight_files)
         facts = directory.kind, directory.model_type, size, str(choice)
         reason = choice.why_not_native if isinstance(choice, TorchChoice) else None
-        return Entry(name, where, "ready", *facts, reason)
+        return Entry(name, where, "ready", *facts, reason, notice=unapplied_adapter(directory))
     except ModelError as error:
         return Entry(name, where, "broken", problem=str(error))
 
@@ -100,6 +150,7 @@ def destination(config: RuntimeConfig, repository: str, name: str | None) -> tup
         raise ConfigError(
             f"{name!r} cannot name a model; choose a `--name` without slashes or a leading dot"
         )
+    refuse_adapter(config, name, "choose another `--name`")
     settings = config.model(name)
     if settings.hub == repository:
         return repository, name, ModelSource(hub=repository).directory
@@ -116,6 +167,7 @@ def remove(config: RuntimeConfig, name: str) -> Path:
     """Delete a model's download or its folder in the models directory, and its packed weights."""
     from wasmllm.store import hub
 
+    refuse_adapter(config, name, "remove that entry, and its folder yourself if you wish")
     settings, found = config.model(name), Catalog(config).in_models_dir(name)
     if settings.hub is not None:
         target = ModelSource(hub=settings.hub).directory

@@ -9,6 +9,7 @@ from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners import native
 from wasmllm.runners.choice import Choice, NativeChoice, choose
+from wasmllm.store.adapter import unapplied_adapter
 from wasmllm.store.catalog import ModelSource
 from wasmllm.store.directory import ModelDirectory, read_directory
 from wasmllm.text.tokenizer import Tokenizer
@@ -26,6 +27,8 @@ def load_model(source: ModelSource, precision: Precision, threads: int) -> Model
         logger.info("downloading %s", source.hub)
         pull(source.hub, source.directory)
     directory = read_directory(source.directory)
+    if notice := unapplied_adapter(directory):
+        logger.warning("%s", notice)
     choice = choose(directory, precision)
     tokenizer = Tokenizer(directory)
     if isinstance(choice, NativeChoice):

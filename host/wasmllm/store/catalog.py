@@ -71,6 +71,8 @@ class Catalog:
         return sorted({*self._config.tables.models, *map(_name, self._models())})
 
     def locate(self, name: str) -> ModelSource:
+        """An adapter's name leads to its base."""
+        name = self._config.model(name).base or name
         settings = self._config.model(name)
         if settings.hub is not None:
             return ModelSource(hub=settings.hub)

@@ -52,6 +52,8 @@ class RayBackend:
         self._lock = threading.Lock()
         self._deploying = threading.Lock()
         self._deployments: dict[str, Future[ServedModel]] = {}
+        self._names: dict[str, dict[str, None]] = {}
+        """For each deployment, the names that it has been asked for by."""
         self._opened = ExitStack()
         self._has_joined = False
         self._is_closed = False
@@ -73,8 +75,8 @@ class RayBackend:
 
     def status(self) -> list[ModelStatus]:
         with self._lock:
-            deployments = dict(self._deployments)
-        return [self._status(name, deployment) for name, deployment in deployments.items()]
+            known = [(tuple(self._names[base]), each) for base, each in self._deployments.items()]
+        return [self._status(names, deployment) for names, deployment in known]
 
     def close(self) -> None:
         """Deployments on a shared cluster stay, for the other hosts."""
@@ -94,19 +96,21 @@ class RayBackend:
         with self._sessions.of(request, self._replicas(request.model)) as session:
             return await pending.result().run(request, session, report)
 
-    def _status(self, name: str, pending: "Future[ServedModel]") -> ModelStatus:
+    def _status(self, names: tuple[str, ...], pending: "Future[ServedModel]") -> ModelStatus:
         if not pending.done() or pending.exception():
-            return ModelStatus((name,), "failed" if pending.done() else "loading", "Ray Serve")
-        return pending.result().status(self._relay.running(name))
+            return ModelStatus(names, "failed" if pending.done() else "loading", "Ray Serve")
+        return pending.result().status(names, sum(map(self._relay.running, names)))
 
-    def _deployment(self, name: str) -> "Future[ServedModel]":
-        """One that failed is tried again by the next call."""
+    def _deployment(self, asked: str) -> "Future[ServedModel]":
+        """Adapters share their base's. One that failed is tried again by the next call."""
+        name = self._config.model(asked).base or asked
         with self._lock:
             known = self._deployments.get(name)
             if known is None or (known.done() and known.exception()):
                 deploy = functools.partial(self._deploy, name, self._replica_config(name))
                 known = self._deployments[name] = _in_background(deploy)
                 known.add_done_callback(lambda _: self._deployed.notify())
+            self._names.setdefault(name, {})[asked] = None
             return known
 
     def _deploy(self, name: str, config: RuntimeConfig) -> "ServedModel":
@@ -144,7 +148,7 @@ class RayBackend:
         return self._config.model(name).ray or self._compute
 
     def _replica_config(self, name: str) -> RuntimeConfig:
-        """One model and the tenants' weights. No key or token goes to the cluster."""
+        """One model, its adapters and the tenants' weights. No key or token goes to the cluster."""
         source, settings = self._catalog.locate(name), self._config.model(name)
         model: ModelSettings = structs.replace(
             settings,
@@ -152,9 +156,16 @@ class RayBackend:
             threads=settings.threads or max(1, math.ceil(self._replicas(name).num_cpus)),
             preload=False,
         )
+        adapters = {
+            known: structs.replace(
+                table, adapter=str(self._config.resolve(table.adapter)), preload=False
+            )
+            for known, table in self._config.tables.models.items()
+            if table.base == name and table.adapter is not None
+        }
         tenants = self._config.tables.tenants
         weights = {tenant: TenantSettings(weight=tenants[tenant].weight) for tenant in tenants}
-        return RuntimeConfig(Tables(models={name: model}, tenants=weights))
+        return RuntimeConfig(Tables(models={name: model, **adapters}, tenants=weights))
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

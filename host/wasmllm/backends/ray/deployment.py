@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _NAMESPACE = "wasmllm"
 _HEALTH_CHECK_SECONDS = 2.0
-_COUNTERS = ("cached_tokens", "preemptions", "loads", "failures")
+_COUNTERS = ("cached_tokens", "preemptions", "loads", "failures", "adapter_bytes")
 
 
 @contextlib.contextmanager
@@ -127,12 +127,13 @@ class ServedModel:
         """Stops telling Serve of this host's load. The replicas stay."""
         self._handle.shutdown()
 
-    def status(self, running: int) -> ModelStatus:
+    def status(self, names: tuple[str, ...], running: int) -> ModelStatus:
         """The counters of every replica that has answered this host, as it last told them."""
         reports = list(self._reports.values())
         engine = next((f": {r.description}" for r in reversed(reports) if r.description), "")
         counters = {key: sum(getattr(report, key) for report in reports) for key in _COUNTERS}
+        adapters = tuple(dict.fromkeys(name for report in reports for name in report.adapters))
         status = ModelStatus(
-            (self._name,), "remote", f"Ray Serve{engine}", running=running, **counters
+            names, "remote", f"Ray Serve{engine}", running=running, adapters=adapters, **counters
         )
         return status if engine else replace(status, state="failed" if reports else "loading")

@@ -1,4 +1,4 @@
-"""What runs in each of Ray's replicas: the local back end, for one model."""
+"""What runs in each of Ray's replicas: the local back end, for one model and its adapters."""
 
 import contextlib
 import uuid
@@ -30,7 +30,7 @@ class Farewell:
 class Replica:
     def __init__(self, tables: Tables) -> None:
         _keep_to_loopback()
-        [name] = tables.models
+        [name] = (name for name, model in tables.models.items() if model.base is None)
         self._id = uuid.uuid4().hex
         self._backend = LocalBackend(RuntimeConfig(tables))
         # Ray sends no request until this returns. A failed load is told to each caller.
