@@ -212,6 +212,15 @@ def test_an_adapter_beside_the_weights_is_told_of_and_can_be_named(start, tmp_pa
     assert notice in caplog.text
 
 
+def test_an_adapter_has_its_bases_defaults_for_chats_unless_it_sets_its_own(tmp_path):
+    models = {
+        "base": {"thinking": True, "thinking_budget": 9, "prompt_format": "chat"},
+        "tone": {"base": "base", "adapter": "x", "thinking": False},
+    }
+    tone = load_runtime_config(write_config(tmp_path, models)).model("tone")
+    assert (tone.thinking, tone.thinking_budget, tone.prompt_format) == (False, 9, "chat")
+
+
 @pytest.mark.parametrize(
     ("table", "more", "said"),
     [

@@ -12,7 +12,10 @@ Quantize = Literal["auto", "none", "int8", "int4"]
 KvCacheDtype = Literal["auto", "float16", "int8"]
 
 DEFAULT_PLACES = 256
-ADAPTER_KEYS = ("base", "adapter", "prompt_format", "preload", "idle_unload_seconds")
+ADAPTER_KEYS = (
+    *("base", "adapter", "preload", "idle_unload_seconds"),
+    *("prompt_format", "thinking", "thinking_budget", "template_arguments"),
+)
 """What an adapter's table may set. It shares its base's worker, and so all else."""
 
 
