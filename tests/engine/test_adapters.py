@@ -121,6 +121,14 @@ def test_an_adapter_larger_than_the_budget_runs_alone(tmp_path):
     assert bench.cache.names == ("second",)
 
 
+def test_the_loop_is_never_left_to_read_files_that_have_changed(tmp_path):
+    bench, source = Bench(tmp_path, room=4), AdapterSource("tone", tmp_path / "tone", 60)
+    assert bench.cache.known(source) is None
+    assert bench.ask(0, "tone") == bench.cache.known(source).version
+    write_adapter(tiny_model(), source.path, rank=2)
+    assert bench.cache.known(source) is None
+
+
 def fail(adapter):
     raise ModelError("it is spoilt")
 

@@ -57,6 +57,7 @@ def test_what_peft_saves_and_we_cannot_apply_is_named(tmp_path, config, named):
         ({"rank_pattern": ["q_proj"]}, "rank_pattern"),
         ({"alpha_pattern": {"q_proj(": 1}}, "the pattern 'q_proj\\('"),
         ({"alpha_pattern": {"((.|..)+)+\\3\\d\\d\\d": 1}}, "timed out"),
+        ({"alpha_pattern": {f"unused_{number}": 1 for number in range(20_000)}}, "timed out"),
         ({"_padding": "x" * adapters.MAX_CONFIG_BYTES}, "over 1 MiB"),
     ],
 )

@@ -1,5 +1,6 @@
 """Which adapters are in memory. Each loads on first use, beside the loop and within a budget."""
 
+import contextlib
 import logging
 import math
 import time
@@ -74,14 +75,17 @@ class AdapterCache:
     def size(self) -> int:
         return sum(resident.wanted.size for resident in self._residents.values())
 
-    def has(self, source: AdapterSource) -> bool:
-        """Whether `find` will be quick, unless the files have just changed."""
-        return any(resident.wanted.source == source for resident in self._residents.values())
-
-    def find(self, source: AdapterSource) -> Wanted:
-        try:
+    def known(self, source: AdapterSource) -> Wanted | None:
+        """If these very files are in memory. It reads none of them, so the loop may ask."""
+        with contextlib.suppress(ModelError):
             if resident := self._residents.get(adapter_version(source.path)):
                 return replace(resident.wanted, source=source)
+        return None
+
+    def find(self, source: AdapterSource) -> Wanted:
+        if wanted := self.known(source):
+            return wanted
+        try:
             adapter = read_adapter(source.path, self._base)
             return Wanted(source, adapter, self._runner.size(adapter))
         except ModelError as error:

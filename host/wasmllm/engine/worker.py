@@ -167,8 +167,9 @@ class _Worker:
         match item:
             case messages.Submit(number, request, adapter):
                 self._preparing.add(number)
-                if _is_quick(request) and (adapter is None or self._adapters.has(adapter)):
-                    self._prepare(item)
+                known = self._adapters.known(adapter) if adapter else None
+                if _is_quick(request) and (adapter is None or known):
+                    self._prepare(item, known)
                 else:
                     self._intake.submit(request.tenant, partial(self._prepare, item))
             case messages.Cancel(number):
@@ -189,7 +190,7 @@ class _Worker:
                 return [(number, ending)]
         return []
 
-    def _prepare(self, submitted: messages.Submit) -> None:
+    def _prepare(self, submitted: messages.Submit, wanted: Wanted | None = None) -> None:
         number, request = submitted.number, submitted.request
         if number not in self._preparing:
             return
@@ -197,7 +198,8 @@ class _Worker:
             if isinstance(request, TokenizeRequest | DetokenizeRequest):
                 self._inbox.put(_Answered(number, translate(self._model, request)))
             else:
-                wanted = self._adapters.find(submitted.adapter) if submitted.adapter else None
+                if submitted.adapter and not wanted:
+                    wanted = self._adapters.find(submitted.adapter)
                 job = self._engine.prepare(number, request, wanted.version if wanted else None)
                 self._inbox.put(_Prepared(number, request.tenant, job, wanted))
         except BaseException as error:  # A panic in a Rust library is no Exception.

@@ -1,12 +1,14 @@
 """A PEFT LoRA folder, read so that nothing which it asks for can be overlooked."""
 
+import functools
 import itertools
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,8 +23,8 @@ from wasmllm.store.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StoredTensor,
 MAX_RANK = 4096
 MAX_EXPERTS = 1024
 MAX_CONFIG_BYTES = 1 << 20
-PATTERN_SECONDS = 1.0
-"""For one of the config's regular expressions on one name. They take microseconds."""
+PATTERN_SECONDS = 10.0
+"""Of processor time, for all of a config's regular expressions. A match takes microseconds."""
 
 MERGE = "merge it into its base with PEFT's `merge_and_unload`, and serve the result as a model"
 
@@ -55,6 +57,7 @@ _STACKED = ("gate_up_proj", "down_proj")
 """The parameters that hold all of a layer's experts, in the order in which PEFT wraps them."""
 _TOKEN_TABLE = re.compile(r"(.*\.)?(embed_tokens|(word|tok)_embeddings|wte|shared|embeddings)")
 Shape = tuple[int, ...]
+T = TypeVar("T")
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANK)]
 
 
@@ -161,10 +164,13 @@ def read_adapter(path: Path, base: ModelDirectory) -> Adapter:
             tables.add(found["layer"])
     if not halves:
         raise ModelError(f"{path / ADAPTER_WEIGHTS} holds no weights; save the adapter again")
-    layers = {}
+    layers, patterns = {}, _Patterns(path / ADAPTER_CONFIG)
     for module, pair in halves.items():
         target = _target(config, module)
-        layers[layer_name(target)] = _low_rank(path, config, target, pair, module in tables)
+        rank = patterns.first(config.rank_pattern, target, config.r)
+        alpha = patterns.first(config.alpha_pattern, target, config.lora_alpha)
+        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        layers[layer_name(target)] = _low_rank(path, target, pair, rank, scale, module in tables)
     if base.kind == "embedder":
         layers.pop("pooler.dense", None)  # `all-linear` takes it in, but no embedding reads it.
     adapter = Adapter(path, version, layers)
@@ -230,10 +236,13 @@ def _target(config: _Config, saved: str) -> str:
 
 
 def _low_rank(
-    path: Path, config: _Config, module: str, halves: Mapping[str, StoredTensor], embeds: bool
+    path: Path,
+    module: str,
+    halves: Mapping[str, StoredTensor],
+    rank: int,
+    scale: float,
+    embeds: bool,
 ) -> LowRank:
-    rank = next(_matches(path, config.rank_pattern, module), config.r)
-    alpha = next(_matches(path, config.alpha_pattern, module), config.lora_alpha)
     down, up = halves.get("A"), halves.get("B")
     is_stacked = down and down.shape and layer_name(module).rpartition(".experts.")[2] in _STACKED
     count = max(1, down.shape[0] // rank) if down and is_stacked else 1
@@ -244,22 +253,32 @@ def _low_rank(
         )
     if not {down.dtype, up.dtype} <= {"F64", "F32", "F16", "BF16"}:
         raise ModelError(f"in {path}, `{module[:200]}` is not floating-point; save it as float32")
-    scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
     return LowRank(down, up, scale, embeds, count)
 
 
-def _matches(path: Path, patterns: Mapping[str, Any], module: str) -> Iterator[Any]:
+class _Patterns:
     """As PEFT matches: a key is a regular expression for the end of a module's name."""
-    for key, value in patterns.items():
-        try:
-            # Unlike `re`, it lets go of the GIL and can give up.
-            if regex.match(rf"(.*\.)?({key})$", module, concurrent=True, timeout=PATTERN_SECONDS):
-                yield value
-        except (regex.error, TimeoutError, RecursionError) as error:
-            raise ModelError(
-                f"{path / ADAPTER_CONFIG}: the pattern {key[:80]!r} cannot be used ({error}); "
-                "write the module's name in its place"
-            ) from None
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._deadline = time.thread_time() + PATTERN_SECONDS
+        # EVA writes a key for each module: more than the library's own cache holds.
+        self._compiled = functools.cache(lambda key: regex.compile(rf"(.*\.)?({key})$"))
+
+    def first(self, values: Mapping[str, T], module: str, default: T) -> T:
+        for key, value in values.items():
+            try:
+                if (seconds := self._deadline - time.thread_time()) <= 0:
+                    raise TimeoutError("the patterns together timed out")
+                # Unlike `re`, it lets go of the GIL and can give up.
+                if self._compiled(key).match(module, concurrent=True, timeout=seconds):
+                    return value
+            except (regex.error, TimeoutError, RecursionError) as error:
+                raise ModelError(
+                    f"{self._file}: the pattern {key[:80]!r} cannot be used ({error}); write the "
+                    "module's name in its place, and keep only the patterns that are needed"
+                ) from None
+        return default
 
 
 def _check_fit(adapter: Adapter, base: ModelDirectory) -> None:
