@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from tests.support.adapters import load_adapter, peft_adapter, peft_logits, write_adapter
+from tests.support.gguf_files import converted, original
 from tests.support.reference import (
     load,
     random_tokens,
@@ -60,6 +61,19 @@ def check_generator(base, folder, precision, **config):
     assert relative_error(plain.ravel(), expected.ravel()) > 0.15
     assert_close(adapted, expected, precision)
     assert_close(without, plain, precision)
+
+
+@both_runners
+@pytest.mark.parametrize("name", ["llama", "phi4-mini", "granitemoe"])
+def test_a_base_in_a_gguf_file(tmp_path, precision, name):
+    """Its rows are in llama.cpp's order, and the native runner keeps its quantised values."""
+    kind = "Q8_0" if precision is NATIVE else "F32"
+    model = load(converted(name).write(tmp_path / "base.gguf", lambda _: kind), **precision)
+    expected = peft_logits(peft_adapter(original(name), tmp_path / "adapter"), TOKENS)
+    adapters = [None, load_adapter(model, tmp_path / "adapter")]
+    without, adapted = run_together(model.runner, [TOKENS, TOKENS], adapters=adapters)
+    assert relative_error(without.ravel(), expected.ravel()) > 0.15
+    assert_close(adapted, expected, precision)
 
 
 @both_runners
