@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.inputs import PROSE
-from benchmarks.loss import measure_loss, native_logits, reference_logits
+from benchmarks.loss import measure_loss, native_logits
 from tests.support.hub import snapshot
 from tests.support.reference import load, run_together
 from wasmllm.store.directory import read_directory
@@ -19,6 +19,30 @@ pytestmark = [
 ]
 
 
+def float32_logits(path, tokens):
+    """Of a bfloat16 checkpoint. Only the module that is running has its weights widened."""
+    import torch
+    import transformers
+
+    stored = {}
+
+    def widen(module, _):
+        for parameter in module.parameters(recurse=False):
+            stored[parameter], parameter.data = parameter.data, parameter.data.float()
+
+    def narrow(module, *_):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = stored.pop(parameter)
+
+    assert {tensor.dtype for tensor in read_directory(path).tensors.values()} == {"BF16"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    for module in model.modules():
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(narrow)
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
 @pytest.mark.parametrize(
     "repository", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]
 )
@@ -26,7 +50,7 @@ def test_a_generator_stays_close_to_float32_and_ignores_its_batch(repository):
     path = snapshot(repository)
     tokens = Tokenizer(read_directory(path)).encode(PROSE)[:512]
     logits = native_logits(path, tokens, "int8", "float16", 2)
-    loss = measure_loss(logits, reference_logits(path, tokens), tokens)
+    loss = measure_loss(logits, float32_logits(path, tokens), tokens)
     print(f"\n{repository}: {loss}")
     assert 0 < loss.divergence <= 0.01
     chunked, _ = run_together(load(path, threads=2).runner, [tokens[:40], tokens[100:130]])
