@@ -94,6 +94,13 @@ def test_llama_has_several_ways_to_begin_a_call(lines):
     assert (result.text, calls_of(result)) == ("", [("time", "{}")])
 
 
+def test_granite_may_open_its_list_with_a_plain_tag():
+    model, lines = cast("granite-3")
+    result = model.say(ASK, lines.replace("<|tool_call|>", "<tool_call>"))
+    assert (result.text, calls_of(result)) == ("", expected_calls("granite-3"))
+    assert "<tool_call>" not in model.prompt(Chat((Message("user", ("<tool_call>[",)),), TOOLS))
+
+
 @pytest.mark.parametrize("name", ["qwen-2.5", "mistral-nemo", "gemma-3"])
 def test_text_before_a_call_comes_first_and_whole(name):
     model, lines = cast(name)

@@ -29,7 +29,7 @@ def text_opening(syntax: ToolSyntax, controls: Collection[str], names: Collectio
     """A control token's name, spelled out, opens nothing: the model is quoting someone."""
     if not (tag := _tag(syntax)):
         return _WholeAnswer(syntax, names)
-    return _Tagged(syntax, [] if tag in controls else [tag])
+    return _Tagged(syntax, [each for each in (tag, *syntax.heralds) if each not in controls])
 
 
 def _tag(syntax: ToolSyntax) -> str:

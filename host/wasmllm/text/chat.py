@@ -115,7 +115,7 @@ class ChatFormat:
         if form.renders_calls and not self._takes_any_id:
             messages = tuple(map(_with_short_ids, messages))
         turns = forms.in_order_of_calls(self._turns(messages))
-        if form.syntax.opening.startswith("<tool_call>"):
+        if form.syntax.opening.startswith("<tool_call>") or "<tool_call>" in form.syntax.heralds:
             turns = forms.without_plain_tags(turns)
         if not form.renders_calls:
             turns = forms.calls_as_text(turns, form.syntax)

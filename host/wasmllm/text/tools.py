@@ -39,7 +39,10 @@ TAGGED_SYNTAX = ToolSyntax(
     f"}}\n</tool_call>\n<tool_call>\n{_NAME}",
 )
 """That of Qwen and SmolLM3, and the one described to a model that has none of its own."""
-GRANITE_SYNTAX = ToolSyntax(f"<|tool_call|>[{_NAME}", _ARGUMENTS, "}]", f"}}, {_NAME}")
+GRANITE_SYNTAX = ToolSyntax(
+    f"<|tool_call|>[{_NAME}", _ARGUMENTS, "}]", f"}}, {_NAME}", heralds=("<tool_call>",)
+)
+"""Granite 3.1 is told of the control token, and writes the plain tag."""
 PHI_SYNTAX = ToolSyntax(f"<|tool_call|>[{_NAME}", _ARGUMENTS, "}]<|/tool_call|>", f"}}, {_NAME}")
 
 PROBE_NAME, PROBE_ARGUMENTS, PROBE_ID = "probe_tool", '{"a": 1}', "probecall"
