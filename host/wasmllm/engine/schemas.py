@@ -6,7 +6,7 @@ Each pass visits a subschema once, without recursion, and nothing is ever copied
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -206,12 +206,17 @@ def _close_objects(root: Schema, nodes: list[Schema]) -> None:
         return parts + (len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0) > 1
 
     parts = set(map(id, _reachable(root, filter(merges, nodes))))
-    speaks_of_others = {"additionalProperties", "patternProperties", "minProperties"}
+    speaks_of_others = {"additionalProperties", "propertyNames", "minProperties"}
     for node in nodes:
         declared, required = node.get("properties"), node.get("required", [])
-        if id(node) in parts or not speaks_of_others.isdisjoint(node) or "propertyNames" in node:
+        if id(node) in parts or not speaks_of_others.isdisjoint(node):
             continue
-        if isinstance(declared, dict) and isinstance(required, list) and (declared or node is root):
+        if "patternProperties" in node:  # pydantic's dict, whose keys must match.
+            if not required:
+                node["additionalProperties"] = False
+        elif (
+            isinstance(declared, dict) and isinstance(required, list) and (declared or node is root)
+        ):
             declared |= {name: True for name in map(str, required) if name not in declared}
             node["additionalProperties"] = False
 
@@ -229,10 +234,34 @@ def _restate_names(root: Schema, node: Schema) -> None:
         return
     if not rules:
         del node["propertyNames"]
-    elif "patternProperties" not in node and (pattern := _names_pattern(rules)):
+    elif "patternProperties" not in node:
+        values = node.get("additionalProperties", True)
+        if listed := _listed_names(rules):
+            if (shared := _define(root, values)) is None:
+                return
+            node["properties"] = dict.fromkeys(listed, shared)
+        elif pattern := _names_pattern(rules):
+            node["patternProperties"] = {pattern: values}
+        else:
+            return
         del node["propertyNames"]
-        node["patternProperties"] = {pattern: node.get("additionalProperties", True)}
         node["additionalProperties"] = False
+
+
+def _listed_names(rules: Schema) -> list[str]:
+    """As a pattern, these would let a model begin one more property when none is left."""
+    if rules.keys() not in ({"enum"}, {"const"}) or not _constants(rules):
+        return []
+    return [name for name in rules.get("enum", [rules.get("const")]) if isinstance(name, str)]
+
+
+def _define(root: Schema, schema: Any) -> Schema | None:
+    """Moves a schema among the root's definitions, and gives a reference to it."""
+    if not isinstance(definitions := root.setdefault("$defs", {}), dict):
+        return None
+    name = next(name for name in map(str, count(len(definitions))) if name not in definitions)
+    definitions[name] = schema
+    return {"$ref": f"#/$defs/{name}"}
 
 
 def _names_pattern(rules: Schema) -> str | None:
@@ -241,9 +270,6 @@ def _names_pattern(rules: Schema) -> str | None:
         pattern = rules["pattern"]
     elif rules.keys() <= {"minLength", "maxLength"}:
         pattern = rf"^[^\n]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
-    elif rules.keys() in ({"enum"}, {"const"}):
-        names = sorted(name for name in _constants(rules) if isinstance(name, str))
-        pattern = f"^(?:{'|'.join(map(re.escape, names))})$" if names else None
     return pattern if pattern and len(pattern) <= 4096 and _is_regular(pattern) else None
 
 
@@ -263,10 +289,12 @@ def _restate_strings(node: Schema) -> Iterator[str]:
     if not isinstance(name := node.get("format"), str) or name in _FORMATS:
         return
     del node["format"]
-    # zod spells out each of its formats in a pattern.
-    if "pattern" in node and name in ("date", "time", "date-time"):
+    # zod spells out each of its formats in a pattern, or several under `allOf`.
+    parts = [node, *parts] if isinstance(parts := node.get("allOf"), list) else [node]
+    is_spelled = any(isinstance(part, dict) and "pattern" in part for part in parts)
+    if is_spelled and name in ("date", "time", "date-time"):
         node["format"] = name
-    if "pattern" not in node and "string" in _types(node, "string"):
+    if not is_spelled and "string" in _types(node, "string"):
         if name in _FORMAT_PATTERNS:
             node["pattern"] = f"^{_FORMAT_PATTERNS[name]}$"
         else:
