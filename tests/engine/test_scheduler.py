@@ -301,6 +301,26 @@ def test_a_request_whose_token_cannot_be_picked_fails_alone():
     assert len(model.runner.batches) == 5
 
 
+def test_a_request_that_makes_pick_raise_fails_alone():
+    model = stand_in()
+    pick = model.runner.pick
+
+    def fragile(logits, picks):
+        if any(asked.token.history[0] == 13 for asked in picks):
+            raise RuntimeError("a secret")
+        return pick(logits, picks)
+
+    model.runner.pick = fragile
+    driver = Driver(model)
+    first, bad, last = (driver.submit(greedy([n], 5)) for n in (12, 13, 14))
+    driver.finish()
+    assert driver.result(first).tokens == continuation([12], 5)
+    assert driver.result(last).tokens == continuation([14], 5)
+    assert driver.endings[bad].kind is ErrorKind.RUNTIME
+    assert "secret" not in driver.endings[bad].message
+    assert not model.runner.live
+
+
 def test_the_engine_reads_no_logits_and_picks_once_for_a_batch():
     model, calls = stand_in(), []
     forward, pick = model.runner.forward, model.runner.pick

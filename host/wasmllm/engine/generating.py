@@ -144,10 +144,19 @@ class GeneratorEngine:
         # One call picks for the whole batch. Only a draft that is right so far needs another.
         asked = {turn: picks for turn in turns if (picks := next(turn))}
         while asked:
-            picked = iter(self._runner.pick(logits, list(chain(*asked.values()))))
+            picked = iter(self._pick(logits, list(asked.values())))
             answers = {turn: _resume(turn, [*islice(picked, len(asked[turn]))]) for turn in asked}
             asked = {turn: picks for turn, picks in answers.items() if picks}
         return events
+
+    def _pick(self, logits: Any, asked: list[list[Pick]]) -> list[Picked | Exception]:
+        try:
+            return self._runner.pick(logits, list(chain(*asked)))
+        except Exception as error:
+            if len(asked) > 1:
+                # As with the forward pass, only the job that caused it fails.
+                return [answer for picks in asked for answer in self._pick(logits, [picks])]
+            return [error] * len(asked[0])
 
     def _turn(self, job: Job, step: Step, end: int, events: list[Event]) -> _Turn:
         """Let a job read its rows, which stop at `end`. Its last yield is empty."""

@@ -128,7 +128,10 @@ class Runner(Protocol):
         """
 
     def pick(self, logits: Any, picks: Sequence[Pick], /) -> list[Picked | Exception]:
-        """Answer each pick, or give its fault. A row is picked from once, and may be spoilt."""
+        """Answer each pick, or give its fault. A row is picked from once, and may be spoilt.
+
+        A call that raises has spoilt none, so its picks can be asked for again.
+        """
 
     def copy_page(self, source: int, target: int) -> None: ...
 
