@@ -1,6 +1,7 @@
 """What `auto` means: which runner, precision and device a model gets."""
 
 import functools
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -49,6 +50,11 @@ class TorchChoice:
 
 
 Choice = NativeChoice | TorchChoice
+
+
+def may_have_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return not hidden and any(Path(file).exists() for file in _GPU_DEVICE_FILES)
 
 
 def torch_sees_gpu() -> bool:
@@ -125,9 +131,7 @@ def _device(name: str, sees_gpu: Callable[[], bool], *, on_cpu: bool) -> str:
         return "cpu"
     if name != "auto":
         return name
-    if on_cpu or not any(Path(file).exists() for file in _GPU_DEVICE_FILES):
-        return "cpu"
-    return "cuda" if sees_gpu() else "cpu"
+    return "cuda" if not on_cpu and may_have_gpu() and sees_gpu() else "cpu"
 
 
 def _dtype(directory: ModelDirectory, precision: Precision, device: str) -> str:
