@@ -93,7 +93,8 @@ def convert(path):
     import transformers
 
     directory, config = read_directory(path), transformers.AutoConfig.from_pretrained(path)
-    contents = Contents(ARCHITECTURES[config.model_type])
+    both_ways = getattr(config, "use_bidirectional_attention", False)
+    contents = Contents("gemma-embedding" if both_ways else ARCHITECTURES[config.model_type])
     _add_tensors(contents, directory, config)
     _add_settings(contents, directory, config)
     contents.metadata |= vocabulary(path, config.vocab_size)
@@ -165,7 +166,7 @@ def _add_tensors(contents, directory, config):
             heads = config.num_attention_heads if part[1] == "q" else config.num_key_value_heads
             values = values.reshape(heads, 2, -1, values[0].size).swapaxes(1, 2)
             values = values.reshape(tensor.shape)
-        if contents.architecture == "gemma3" and name.endswith("norm.weight"):
+        if "gemma" in contents.architecture and name.endswith("norm.weight"):
             values = values + 1
         if number := re.search(r"(?<=experts)\.(\d+)", name):
             experts.setdefault(name.replace(f"experts{number[0]}", "experts"), {})[
@@ -208,6 +209,8 @@ def _add_settings(contents, directory, config):
     values = {k: float(v) if v and k.endswith("scale") else v for k, v in values.items()}
     if architecture in ("phi3", "gemma3", "modern-bert"):
         values["attention.sliding_window"] = first("local_attention", "sliding_window") or 0
+    if architecture == "gemma-embedding":  # transformers' config holds half of it.
+        values["attention.sliding_window"] = directory.config["sliding_window"]
     if "bert" in architecture:
         values["attention.causal"] = False
         values["attention.layer_norm_epsilon"] = first("layer_norm_eps", "norm_eps") or 1e-12
@@ -219,7 +222,7 @@ def _add_settings(contents, directory, config):
         values["rope.freq_base_swa"] = float(rope["sliding_attention"]["rope_theta"])
         values["attention.sliding_window_pattern"] = config.layer_types.index(
             "full_attention", architecture == "modern-bert"
-        ) + (architecture == "gemma3")
+        ) + ("gemma" in architecture)
         rope = rope["full_attention"]
     if rope:
         values |= _rope(contents, config, rope, head_size)
@@ -274,6 +277,9 @@ ENCODERS = {
     "bert": RECIPES["bert"],
     "qwen3-encoder": RECIPES["qwen3-encoder"],
     "xlm-roberta": RECIPES["xlm-roberta"],
+    "embeddinggemma": _variant(
+        EMBEDDERS["gemma3-bidirectional"], **_WHOLE_BLOCKS, query_pre_attn_scalar=48
+    ),
     "distilbert": _variant(EMBEDDERS["distilbert"], hidden_dim=96),
     "modernbert": _variant(EMBEDDERS["modernbert"], **_WHOLE_BLOCKS, num_hidden_layers=4),
 }

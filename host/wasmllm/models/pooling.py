@@ -67,7 +67,13 @@ class Pooling:
 def read_pooling(directory: ModelDirectory) -> Pooling:
     """Without any such files, sentence-transformers takes the mean, and so do we."""
     if directory.gguf:
-        return Pooling([str(directory.gguf.pooling)], stages=[_normalize])  # As llama.cpp serves.
+        model = directory.gguf.translation
+        projections = [
+            functools.partial(_affine, each.weight.read(), each.bias.read() if each.bias else None)
+            for each in model.projections
+        ]
+        # llama.cpp's server normalises too.
+        return Pooling([str(model.pooling)], stages=[*projections, _normalize])
     if not is_present(directory.path / "config.json"):
         return Pooling(stages=[_normalize])  # As Spin does, whose layout this is.
     modules = read_modules(directory.root)
@@ -93,6 +99,8 @@ def read_scoring(directory: ModelDirectory) -> Stage:
     score: Stage = _ACTIVATIONS["Identity"]
     if directory.head == "none":
         score, labels = _read_pooled_score(directory)
+    elif directory.gguf and directory.gguf.answers_yes_or_no:
+        score, labels = lambda logits: logits[:1] - logits[1:], 1
     elif directory.head == "next token":
         score, labels = _read_logit_score(directory), 1
     else:
@@ -205,6 +213,10 @@ def _read_stage(name: str, path: Path) -> Stage:
 def _project(weight: Array, vector: Array) -> Array:
     """Not through BLAS, whose threads would fight the runner's, and whose sums vary with them."""
     return np.asarray(np.einsum("oi,i->o", weight, vector))
+
+
+def _affine(weight: Array, bias: Array | None, vector: Array) -> Array:
+    return _project(weight, vector) + (0 if bias is None else bias)
 
 
 def _layer_norm(weight: Array, bias: Array, vector: Array) -> Array:

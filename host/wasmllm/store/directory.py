@@ -69,7 +69,7 @@ class ModelDirectory:
 
     def settings(self, name: str) -> dict[str, Any]:
         """One of the directory's optional JSON files; empty if it has none."""
-        return self.gguf.vocabulary.settings(name) if self.gguf else read_object(self.path / name)
+        return self.gguf.settings(name) if self.gguf else read_object(self.path / name)
 
     @property
     def model_type(self) -> str:
@@ -145,7 +145,8 @@ def read_directory(path: Path) -> ModelDirectory:
         from wasmllm.store.gguf.model import GgufModel  # Other models do without its imports.
 
         gguf = GgufModel(weight_files)
-        return ModelDirectory(path, gguf.config, weight_files, gguf.tensors, root, gguf)
+        model = gguf.translation
+        return ModelDirectory(path, model.config, weight_files, model.tensors, root, gguf)
     tensors = {name: tensor for file in weight_files for name, tensor in read_header(file).items()}
     return ModelDirectory(path, _read_config(path, tensors), weight_files, tensors, root)
 

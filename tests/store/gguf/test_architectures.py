@@ -68,6 +68,38 @@ def test_the_file_says_how_to_pool(tmp_path, pooling, row):
     np.testing.assert_allclose(model.forward([input])[0], state / np.linalg.norm(state), atol=1e-6)
 
 
+def test_dense_modules_follow_the_pooling(tmp_path):
+    contents, generator = converted("embeddinggemma"), np.random.default_rng(0)
+    pooled = results(load(contents.write(tmp_path / "plain.gguf")))
+    wide, narrow = (generator.standard_normal(s, np.float32) for s in ((64, 128), (32, 64)))
+    contents.tensors |= {"dense_2.weight": wide, "dense_3.weight": narrow}
+    expected = pooled @ wide.T @ narrow.T
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    actual = results(load(contents.write(tmp_path / "dense.gguf")))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    contents.tensors["dense_3.weight"] = wide
+    with pytest.raises(ModelError, match=r"`dense_3\.weight` has the shape \[64, 128\]"):
+        load(contents.write(tmp_path / "wrong.gguf"))
+
+
+def test_a_generator_that_reranks_by_saying_yes_or_no(tmp_path):
+    contents, source = converted("qwen3"), load(original("qwen3"))
+    output = contents.tensors.pop("output.weight", contents.tensors["token_embd.weight"])
+    contents.tensors["cls.output.weight"] = output[[40, 41]]
+    prompt = "<|im_start|>{{ Q }} {query}\nD: {document}<|im_end|>\n\n"
+    contents.metadata |= {"{arch}.pooling_type": 4, "tokenizer.chat_template.rerank": prompt}
+    with pytest.raises(ModelError, match="classifies into 2 labels"):
+        load(contents.write(tmp_path / "classifier.gguf"))
+    contents.metadata["{arch}.classifier.output_labels"] = ["yes", "no"]
+    file, expected = contents.write(tmp_path / "model.gguf"), []
+    for text in TEXTS:
+        filled = prompt.replace("{query}", "When?").replace("{document}", text)
+        last = transformers_logits(original("qwen3"), source.tokenizer.encode(filled))[-1]
+        expected.append([1 / (1 + np.exp(last[41] - last[40]))])
+    np.testing.assert_allclose(results(load(file, dtype="float32")), expected, atol=1e-5)
+    np.testing.assert_allclose(results(load(file)), expected, atol=0.02)
+
+
 def test_the_template_and_the_ends_come_from_the_file_and_not_from_its_neighbours(tmp_path):
     for name in ("chat_template.jinja", "tokenizer.json", "generation_config.json"):
         (tmp_path / name).write_text("{")

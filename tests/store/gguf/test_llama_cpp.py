@@ -77,7 +77,9 @@ def assert_same_ids(file):
             assert ours.encode(text).ids == peer.tokenize(text.encode(), special=True), text
 
 
-@pytest.mark.parametrize("splitting", {way: name for name, way in SPLITTINGS.items()}.values())
+@pytest.mark.parametrize(
+    "splitting", {way: name for name, way in SPLITTINGS.items() if way.in_bytes}.values()
+)
 def test_each_way_of_splitting_on_a_real_vocabulary(tmp_path, splitting):
     contents = converted()
     contents.metadata |= vocabulary(snapshot(SMOL)) | {"tokenizer.ggml.pre": splitting}

@@ -1,5 +1,7 @@
 """A converted vocabulary against the tokenizer that it was made from."""
 
+import json
+
 import pytest
 
 from tests.support.gguf_files import AWKWARD_TEXTS, converted, original, vocabulary
@@ -37,6 +39,22 @@ def test_ids_and_text_are_the_originals(tmp_path, source, changes):
         assert ours.encode_fragment(text) == theirs.encode_fragment(text), text
         assert ours.decode(ids) == theirs.decode(ids), text
     assert ours.control_tokens == theirs.control_tokens
+
+
+def test_merges_over_characters_with_marked_spaces(tmp_path):
+    source = tiny_model("llama-sentencepiece-legacy")
+    merges = json.loads((source / "tokenizer.json").read_bytes())["model"]["merges"]
+    changes = {
+        "model": "gpt2",
+        "pre": "granite-embed-multi-311m",
+        "merges": [*map(" ".join, merges)],
+    }
+    changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    ours = tokenizer_with(tmp_path, vocabulary(source) | changes)
+    theirs = Tokenizer(read_directory(source))
+    for text in (text for text in AWKWARD_TEXTS if "\n" not in text):
+        assert ours.encode_fragment(text) == theirs.encode_fragment(text), text
+        assert ours.decode(ours.encode_fragment(text)) == text.replace("▁", " ")
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])

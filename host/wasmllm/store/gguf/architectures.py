@@ -1,7 +1,7 @@
 """llama.cpp's architectures in transformers' words: this undoes what its converter did."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -180,7 +180,8 @@ def _qwen2(metadata: Metadata, tensors: Tensors) -> Layout:
 
 def _qwen3(metadata: Metadata, tensors: Tensors) -> Layout:
     config = _decoder(metadata, tensors, "qwen3", **_biases(tensors))
-    return Layout("Qwen3", config, _DECODER, _ATTENTION | _HEAD_NORMS | _MLP)
+    outer, layer = _DECODER | {"cls.output": "score"}, _ATTENTION | _HEAD_NORMS | _MLP
+    return Layout("Qwen3", config, outer, layer, score=("cls.output",))
 
 
 def _qwen3_moe(metadata: Metadata, tensors: Tensors) -> Layout:
@@ -251,6 +252,12 @@ def _gemma3(metadata: Metadata, tensors: Tensors) -> Layout:
     names = _ATTENTION | _HEAD_NORMS | _MLP | norms
     family = "Gemma3Text" if metadata.count("{arch}.pooling_type", 0) else "Gemma3"
     return Layout(family, config, _DECODER, names, added_to_norms=1)
+
+
+def _embedding_gemma(metadata: Metadata, tensors: Tensors) -> Layout:
+    layout = _gemma3(metadata, tensors)
+    config = layout.config | {"use_bidirectional_attention": True}
+    return replace(layout, family="Gemma3Text", config=config, encodes=True)
 
 
 def _bert(metadata: Metadata, tensors: Tensors) -> Layout:
@@ -342,6 +349,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata, Tensors], Layout]] = {
     "granitemoe": _granite,
     "phi3": _phi3,
     "gemma3": _gemma3,
+    "gemma-embedding": _embedding_gemma,
     "bert": _bert,
     "modern-bert": _modern_bert,
 }

@@ -63,6 +63,17 @@ class Metadata:
         self.file = file
         self._values = values
 
+    def __contains__(self, key: str) -> bool:
+        return self._name(key) in self._values
+
+    def changed(self, values: dict[str, object]) -> "Metadata":
+        return Metadata(self.file, self._values | {self._name(k): v for k, v in values.items()})
+
+    def as_architecture(self, name: str) -> "Metadata":
+        old = self._name("{arch}.")
+        moved = {f"{name}.{k[len(old) :]}": v for k, v in self._values.items() if k.startswith(old)}
+        return self.changed({**moved, "general.architecture": name})
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(self._name(key)), np.ndarray)
 
@@ -94,7 +105,9 @@ class Metadata:
     def numbers(self, key: str, default: NDArray[Any] | None = None) -> NDArray[Any]:
         return np.asarray(self._get(key, default, "a list of numbers", np.ndarray))
 
-    def strings(self, key: str) -> list[str]:
+    def strings(self, key: str, default: list[str] | None = None) -> list[str]:
+        if default is not None and key not in self:
+            return default
         strings: _Strings = self._get(key, None, "a list of texts", _Strings)
         return strings.decode()
 

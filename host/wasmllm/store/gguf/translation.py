@@ -1,7 +1,8 @@
 """From a GGUF file's metadata and tensors to transformers' config and names."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from wasmllm.errors import ModelError
 from wasmllm.store.files import REFETCH
@@ -16,7 +17,7 @@ from wasmllm.store.gguf.architectures import (
     row_count,
 )
 from wasmllm.store.gguf.header import Metadata, shown
-from wasmllm.store.gguf.tensors import JoinedExperts
+from wasmllm.store.gguf.tensors import GgufTensor, JoinedExperts
 from wasmllm.store.weights import StoredTensor
 
 MAX_EXPERT_TENSORS = 1 << 18
@@ -24,10 +25,23 @@ MAX_EXPERT_TENSORS = 1 << 18
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+)\.(weight|bias)")
 
 
-def translate(
-    metadata: Metadata, tensors: Tensors
-) -> tuple[Config, dict[str, StoredTensor], str | None]:
-    """The config, the tensors by their new names, and how an embedder pools its tokens."""
+@dataclass(frozen=True, slots=True)
+class Projection:
+    weight: GgufTensor
+    bias: GgufTensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    config: Config
+    tensors: dict[str, StoredTensor]
+    pooling: str | None
+    """How an embedder pools its tokens."""
+    projections: tuple[Projection, ...]
+    """What follows the pooling."""
+
+
+def translate(metadata: Metadata, tensors: Tensors) -> Translation:
     architecture = metadata.text("general.architecture")
     if (kind := metadata.text("general.type", "model")) != "model":
         raise ModelError(
@@ -51,19 +65,35 @@ def translate(
         raise metadata.wrong("{arch}.attention.causal", str(not layout.encodes).lower())
     sizes = _sizes(metadata, tensors).items()
     config = {layout.keys.get(key, key): size for key, size in sizes} | layout.config
+    projections: tuple[Projection, ...] = ()
     if reranks:
         head, pooling = "ForSequenceClassification", None
+        tensors.pop("output.weight", None)
         config["num_labels"] = row_count(tensors["cls.output.weight"])
     elif pooling or layout.encodes:
         head, pooling = "Model", pooling or "mean"
         tensors = {name: t for name, t in tensors.items() if not re.match(r"cls\.|output\.", name)}
+        projections = tuple(_projections(tensors, metadata.size("{arch}.embedding_length")))
     else:
         head = "ForCausalLM"
     config["architectures"] = [layout.family + head]
     renamed = _rename(metadata, tensors, layout, config)
     if head == "Model":
         renamed = {name.removeprefix(layout.root): tensor for name, tensor in renamed.items()}
-    return config, renamed, pooling
+    return Translation(config, renamed, pooling, projections)
+
+
+def _projections(tensors: Tensors, width: int) -> Iterator[Projection]:
+    """Takes sentence-transformers' Dense modules out of `tensors`."""
+    for name in ("dense_2", "dense_3"):
+        if weight := tensors.pop(f"{name}.weight", None):
+            bias = tensors.pop(f"{name}.bias", None)
+            if weight.shape[1:] != (width,):
+                raise misshapen(f"{name}.weight", weight)
+            if bias and bias.shape != weight.shape[:1]:
+                raise misshapen(f"{name}.bias", bias)
+            width = weight.shape[0]
+            yield Projection(weight, bias)
 
 
 def _rename(

@@ -21,6 +21,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad
 _ROLES |= {"mask": "mask", "eot": "eot", "eom": "eom"}
 _USUAL_IDS = {
     "gpt2": {},
+    "gemma4": {},
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
@@ -57,7 +58,8 @@ class Vocabulary:
         """What a JSON file of this name would hold."""
         if name == "generation_config.json":
             named = [self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles]
-            return {"eos_token_id": named + self._ends}
+            listed = self._metadata.numbers("tokenizer.ggml.eos_token_ids", np.empty(0, int))
+            return {"eos_token_id": named + listed.tolist() + self._ends}
         if name != "tokenizer_config.json":
             return {}
         keys = {
@@ -76,15 +78,17 @@ class Vocabulary:
 
     def tokenizer_json(self) -> str:
         stages = {
-            "gpt2": self._byte_level,
+            "gpt2": self._merges,
+            "gemma4": self._merges,
             "llama": self._sentencepiece,
             "bert": self._word_pieces,
             "t5": self._unigram,
         }[self._model]()
         return msgspec.json.encode({"added_tokens": self._added_tokens(), **stages}).decode()
 
-    def _byte_level(self) -> Json:
+    def _merges(self) -> Json:
         name = self._metadata.text("tokenizer.ggml.pre", "default")
+        name = self._model if self._model == "gemma4" else name
         if (splitting := SPLITTINGS.get(name)) is None:
             raise self._unknown("pre-tokenizer", name)
         ids = self._ids()
@@ -97,13 +101,21 @@ class Vocabulary:
         to_bytes = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         to_bytes_stage = {"type": "ByteLevel", **to_bytes}
         model = {"vocab": ids, "merges": merges, "ignore_merges": splitting.whole_words}
+        frame = self._frame(bos=splitting.adds_bos, sep=name == "roberta-bpe")
+        if not splitting.in_bytes:
+            return {
+                "model": {"type": "BPE", **model, "byte_fallback": True},
+                "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+                **_marked_spaces(prefix=False),
+                "post_processor": frame,
+            }
         composes = self._metadata.flag("tokenizer.ggml.normalizer.nfc", False)
         return {
             "model": {"type": "BPE", **model},
             "normalizer": {"type": "NFC"} if composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes_stage]},
             "decoder": to_bytes_stage,
-            "post_processor": self._frame(bos=splitting.adds_bos, sep=name == "roberta-bpe"),
+            "post_processor": frame,
         }
 
     def _sentencepiece(self) -> Json:
@@ -117,15 +129,9 @@ class Vocabulary:
             if token[:cut] in ids and token[cut:] in ids
         )
         model = {"vocab": ids, "merges": [merge[3:] for merge in ranked], "byte_fallback": True}
-        normalizers = [_replace(" ", "▁")]
-        decoders = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
-            normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "model": {"type": "BPE", "unk_token": self._tokens[self._role("unk")], **model},
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            **_marked_spaces(self._metadata.flag("tokenizer.ggml.add_space_prefix", True)),
             "post_processor": self._frame(bos=True),
         }
 
@@ -258,6 +264,18 @@ def _word_piece(token: str, kind: int) -> str:
         return token[1:]
     special = kind == _CONTROL or (token.startswith("[") and token.endswith("]"))
     return token if special else f"##{token}"
+
+
+def _marked_spaces(prefix: bool) -> Json:
+    normalizers = [_replace(" ", "▁")]
+    decoders = [_replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if prefix:
+        normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
 
 
 def _replace(old: str, new: str) -> Json:
