@@ -343,7 +343,7 @@ static void check_attention(const struct instruction_set *set, int seed) {
     int rotated = seed % 4 ? size : 2 * between(0, size / 2);
     float scale = between(50, 150) / (100 * sqrtf(size));
     float *biases = seed % 3 == 1 ? noise(queries, 2 * reach, 2 * reach) : NULL;
-    int page_bytes = DIVIDE_UP(size, PAGE) * PAGE * PAGE * bits / 8 + (bits == 8 ? 4 * PAGE : 0);
+    int page_bytes = DIVIDE_UP(size, PAGE) * PAGE * PAGE * bits / 8 + 4 * PAGE;
     float *source = noise(rows, width, width), *frequencies = noise(1, size / 2, size / 2);
     float *norm = seed % 2 ? noise(1, size, size) : NULL, *outputs[2];
 

@@ -2,16 +2,12 @@
  * QEMU emulates neither kind of VNNI.
  */
 #include <immintrin.h>
-#include <simde/x86/avx512/and.h>
+#include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
-#include <simde/x86/avx512/loadu.h>
-#include <simde/x86/avx512/madd.h>
-#include <simde/x86/avx512/mul.h>
+#include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/set1.h>
-#include <simde/x86/avx512/setzero.h>
-#include <simde/x86/avx512/srli.h>
-#include <simde/x86/avx512/storeu.h>
 
 #include "tasks.h"
 
@@ -21,12 +17,6 @@
 #define END_TARGET
 
 /* SIMDe 0.7 lacks these conversions. */
-static inline simde__m512 integers_to_floats(simde__m512i source) {
-    simde__m512_private target;
-    for (int i = 0; i < 16; i++) target.f32[i] = simde__m512i_to_private(source).i32[i];
-    return simde__m512_from_private(target);
-}
-
 static inline simde__m512i bytes_to_integers(__m128i source) {
     simde__m512i_private target;
     for (int i = 0; i < 16; i++) target.i32[i] = simde__m128i_to_private(source).i8[i];
@@ -42,18 +32,12 @@ static inline simde__m512 halves_to_floats(__m256i source) {
 #define __m512 simde__m512
 #define __m512i simde__m512i
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
-#define _mm512_and_si512 simde_mm512_and_si512
-#define _mm512_cvtepi32_ps integers_to_floats
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#define _mm512_cvtepi8_epi16 simde_mm512_cvtepi8_epi16
 #define _mm512_cvtepi8_epi32 bytes_to_integers
 #define _mm512_cvtph_ps halves_to_floats
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
-#define _mm512_loadu_si512 simde_mm512_loadu_si512
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
-#define _mm512_mul_ps simde_mm512_mul_ps
+#define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_set1_epi32 simde_mm512_set1_epi32
-#define _mm512_set1_epi8 simde_mm512_set1_epi8
-#define _mm512_set1_ps simde_mm512_set1_ps
-#define _mm512_setzero_ps simde_mm512_setzero_ps
-#define _mm512_srli_epi16 simde_mm512_srli_epi16
-#define _mm512_storeu_ps simde_mm512_storeu_ps

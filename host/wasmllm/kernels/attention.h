@@ -1,247 +1,240 @@
-/* Attention over paged keys and values.
- *
- * A page of keys is [dimension][slot], and one of values is [dimension / PAGE][slot][PAGE]. So
- * both halves of attention are the same product, with a lane for each output. With 8 bits, a
- * page ends in a float scale for each slot.
- */
+/* Attention over paged keys and values, with both of its products in 16-bit integers. */
 #pragma once
 
-#include "rows.h"
+#include "cache.h"
+
+/* A tile multiplies this many queries with this many strips, each of PAGE keys or dimensions. */
+#ifndef TILE_QUERIES
+#define TILE_QUERIES 6
+#define TILE_STRIPS 1
+#endif
 
 /* The softmax is rescaled at fixed positions, so that chunking cannot change its rounding. */
-enum { SEGMENT = 16 * PAGE, PAGE_VECTORS = PAGE / LANES };
+enum { SEGMENT = 16 * PAGE };
 
-INLINE uint8_t *page_of(const struct cache *cache, uint8_t *base, int head, int page) {
-    return base + ((size_t)head * cache->pages + page) * cache->page_bytes;
-}
+enum { PAGE_VECTORS = PAGE / LANES, TILE_VECTORS = TILE_STRIPS * PAGE_VECTORS };
 
-INLINE float *page_scales(const struct cache *cache, const uint8_t *page) {
-    return (float *)(page + cache->page_bytes) - PAGE;
-}
-
-INLINE void position_head(float *restrict x, int size, const float *norm, float epsilon,
-                          const float *restrict angles, int rotated) {
-    if (norm) {
-        float scale = 1.0f / sqrtf(moment(x, size, 0, true) + epsilon);
-        for (int i = 0; i < size; i++) x[i] = x[i] * scale * norm[i];
-    }
-    for (int i = 0, half = rotated / 2; i < half; i++) {
-        float a = x[i], b = x[half + i], cosine = angles[i], sine = angles[half + i];
-        x[i] = a * cosine - b * sine;
-        x[half + i] = b * cosine + a * sine;
-    }
-}
-
-INLINE void store_head(const struct cache *cache, uint8_t *page, int slot, const float *head,
-                       bool is_key) {
-    int size = cache->head_size, padded = DIVIDE_UP(size, PAGE) * PAGE;
-    float copy[MAX_HEAD_SIZE];
-    if (size < padded) {
-        memset(copy + padded - PAGE, 0, PAGE * sizeof(float));
-        head = memcpy(copy, head, size * sizeof(float));
-    }
-    float inverse = 1;
-    if (cache->bits == 8) {
-        floats largest = splat(1e-20f);
-        for (int i = 0; i < padded; i += LANES)
-            largest = maximum(largest, absolute(load(head + i)));
-        inverse = 1.0f / (page_scales(cache, page)[slot] = maximum_of(largest) / 127);
-    }
-    for (int i = 0; i < padded; i += LANES) {
-        int first = is_key ? i * PAGE + slot : (i / PAGE * PAGE + slot) * PAGE + i % PAGE;
-        int stride = is_key ? PAGE : 1;
-        if (cache->bits == 8) {
-            words bytes = (words)(load(head + i) * inverse + ROUNDER);
-            UNROLLED (int lane = 0; lane < LANES; lane++)
-                page[first + lane * stride] = (uint8_t)bytes[lane];
-        } else {
-            uint16_t halves[LANES];
-            store_halves(halves, clamp(load(head + i), -65504.0f, 65504.0f));
-            UNROLLED (int lane = 0; lane < LANES; lane++)
-                ((uint16_t *)page)[first + lane * stride] = halves[lane];
-        }
-    }
-}
-
-static void remember_rows(const void *argument, int begin, int end) {
-    const struct task *task = argument;
-    const struct remember *remember = task->arguments;
-    const struct cache cache = remember->cache;
-    int size = cache.head_size, rotated = remember->rotated;
-    for (int head = -remember->query_heads; head < cache.heads; head++) {
-        for (int row = begin; row < end; row++) {
-            float *x = remember->projections + (size_t)row * remember->width +
-                       (remember->query_heads + head) * size;
-            position_head(x, size, head < 0 ? remember->query_norm : remember->key_norm,
-                          remember->epsilon, rotated ? remember->angles + row * rotated : NULL,
-                          rotated);
-            if (head < 0) continue;
-            int position = task->rows[row].keys[POSITION];
-            int page = task->rows[row].pages[position / PAGE], slot = position % PAGE;
-            store_head(&cache, page_of(&cache, cache.keys, head, page), slot, x, true);
-            store_head(&cache, page_of(&cache, cache.values, head, page), slot,
-                       x + cache.heads * size, false);
-        }
-    }
-}
-
-/* Queries of one sequence and one cached head. Each sees positions from `first` up to `end`. */
-struct queries {
-    float vectors[QUERY_TILE][MAX_HEAD_SIZE], results[QUERY_TILE][MAX_HEAD_SIZE];
-    float weights[QUERY_TILE][SEGMENT];
-    float peaks[QUERY_TILE], totals[QUERY_TILE];
-    int first[QUERY_TILE], end[QUERY_TILE];
-    const float *biases[QUERY_TILE]; /* By the key's position, if there are any. */
-    const int32_t *pages;
-    int head;
+/* It sees the positions from `first` up to `end`. Its scores are powers of two. */
+struct query {
+    _Alignas(LINE) float results[MAX_HEAD_SIZE];
+    int16_t numbers[MAX_HEAD_SIZE];
+    float scale, peak, total;
+    int first, end;
+    const float *biases; /* By the key's position, if there are any. */
+    float *output;
 };
 
-/* sums[query] += factors[query][i] * stored[i][PAGE] for each i, while fetching `ahead`. */
-INLINE void accumulate(floats sums[][PAGE_VECTORS], const float *factors, int stride, int count,
-                       const uint8_t *stored, const uint8_t *ahead, int length, int bits) {
-    for (int i = 0; i < length; i++) {
-        __builtin_prefetch(ahead + i * PAGE * bits / 8);
-        floats line[PAGE_VECTORS];
-        UNROLLED (int v = 0; v < PAGE_VECTORS; v++)
-            line[v] = bits == 8 ? load_bytes((const int8_t *)stored + i * PAGE + v * LANES)
-                                : load_halves((const uint16_t *)stored + i * PAGE + v * LANES);
+/* What one segment adds to a query: results = results * shrink + unit * weights * values. */
+struct share {
+    _Alignas(LINE) float scores[SEGMENT];
+    int16_t weights[SEGMENT];
+    float shrink, unit;
+};
+
+/* `count` pages of one cached head, from position `start`, and the page of keys after them. */
+struct segment {
+    const uint8_t *keys[SEGMENT / PAGE], *values[SEGMENT / PAGE], *next;
+    const struct cache *cache;
+    int start, count;
+};
+
+/* To sums[query], pair i of that query's factors times line i of each strip, for each i. */
+INLINE void accumulate(integers sums[][TILE_VECTORS], const int16_t *factors, size_t stride,
+                       int count, const uint8_t *strips[], const uint8_t *ahead[], int lines,
+                       int bits) {
+    for (int i = 0; i < lines; i++) {
+        size_t offset = (size_t)i * PAGE * bits / 4;
+        integers line[TILE_VECTORS];
+        UNROLLED (int v = 0; v < TILE_VECTORS; v++) {
+            const uint8_t *part = strips[v / PAGE_VECTORS] + v % PAGE_VECTORS * LANES * bits / 4;
+            if (v % PAGE_VECTORS == 0) __builtin_prefetch(ahead[v / PAGE_VECTORS] + offset);
+            if (bits == 8) line[v] = load_byte_pairs((const int8_t *)part + offset);
+            else memcpy(line + v, part + offset, sizeof *line);
+        }
         UNROLLED (int query = 0; query < count; query++) {
-            floats factor = splat(factors[query * stride + i]);
-            UNROLLED (int v = 0; v < PAGE_VECTORS; v++)
-                sums[query][v] = multiply_add(factor, line[v], sums[query][v]);
+            int32_t pair = load_word((const char *)factors + query * stride, i);
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++)
+                sums[query][v] = add_pair_products(sums[query][v], line[v], pair);
         }
     }
 }
 
-/* Turns a query's scores for `length` positions from `start` into weights. */
-static void soften(struct queries *queries, int query, int start, int length, int size) {
-    float *weights = queries->weights[query];
-    for (int i = 0; queries->biases[query] && i < length; i += LANES)
-        store(weights + i, load(weights + i) + load(queries->biases[query] + start + i));
-    for (int i = 0; i < MIN(queries->first[query] - start, length); i++) weights[i] = -INFINITY;
-    for (int i = MAX(queries->end[query] - start, 0); i < length; i++) weights[i] = -INFINITY;
-
-    floats peaks = splat(queries->peaks[query]), totals = {0};
-    for (int i = 0; i < length; i += PAGE) {
-        floats highest = load(weights + i);
-        UNROLLED (int v = 1; v < PAGE_VECTORS; v++)
-            highest = maximum(highest, load(weights + i + v * LANES));
-        peaks = maximum(peaks, highest);
+INLINE void score(const struct segment *segment, const struct query *queries, struct share *shares,
+                  int count, int pages, int bits) {
+    for (int first = 0; first < pages; first += TILE_STRIPS) {
+        const uint8_t *strips[TILE_STRIPS], *ahead[TILE_STRIPS];
+        UNROLLED (int i = 0; i < TILE_STRIPS; i++) {
+            int page = MIN(first + i, pages - 1), later = first + TILE_STRIPS + i;
+            strips[i] = segment->keys[page];
+            ahead[i] = later < pages ? segment->keys[later] : segment->values[MIN(i, pages - 1)];
+            __builtin_prefetch(page_scales(segment->cache, ahead[i]));
+            __builtin_prefetch(page_scales(segment->cache, segment->values[page]));
+        }
+        integers sums[TILE_QUERIES][TILE_VECTORS] = {0};
+        int lines = DIVIDE_UP(segment->cache->head_size, 2);
+        accumulate(sums, queries->numbers, sizeof *queries, count, strips, ahead, lines, bits);
+        UNROLLED (int v = 0; v < TILE_VECTORS; v++) {
+            const float *scales = page_scales(segment->cache, strips[v / PAGE_VECTORS]);
+            floats keys = load(scales + v % PAGE_VECTORS * LANES);
+            UNROLLED (int query = 0; query < count; query++) {
+                floats scores = to_floats(sums[query][v]) * keys * queries[query].scale;
+                store(shares[query].scores + first * PAGE + v * LANES, scores);
+            }
+        }
     }
-    float peak = maximum_of(peaks);
-    for (int i = 0; i < length; i += LANES) {
-        floats weight = exponential(load(weights + i) - peak);
-        store(weights + i, weight);
-        totals += weight;
-    }
-    if (queries->totals[query] > 0 && peak > queries->peaks[query]) {
-        float shrink = exponential(splat(queries->peaks[query] - peak))[0];
-        for (int i = 0; i < size; i++) queries->results[query][i] *= shrink;
-        queries->totals[query] *= shrink;
-    }
-    queries->totals[query] += sum_of(totals);
-    queries->peaks[query] = peak;
 }
 
-INLINE void attend_segment(const struct cache *cache, struct queries *queries, int start, int end,
-                           int count, int bits) {
-    int size = cache->head_size, pages = DIVIDE_UP(end - start, PAGE);
-    const int32_t *ids = queries->pages + start / PAGE;
-    const uint8_t *keys = page_of(cache, cache->keys, queries->head, 0);
-    const uint8_t *values = page_of(cache, cache->values, queries->head, 0);
-    size_t page_bytes = cache->page_bytes;
+#define INDEX(lane, first) ((first) + lane)
 
-    for (int p = 0; p < pages; p++) {
-        const uint8_t *page = keys + ids[p] * page_bytes;
-        const uint8_t *ahead =
-            p + 1 < pages ? keys + ids[p + 1] * page_bytes : values + ids[0] * page_bytes;
-        floats sums[QUERY_TILE][PAGE_VECTORS] = {0};
-        accumulate(sums, queries->vectors[0], MAX_HEAD_SIZE, count, page, ahead, size, bits);
+/* Turns scores into weights. Those sum to MAX_LENGTH, so their products with values fit too. */
+static void soften(const struct segment *segment, struct query *query, struct share *share,
+                   int pages) {
+    float *scores = share->scores;
+    int length = pages * PAGE, first = query->first - segment->start;
+    int end = query->end - segment->start;
+    for (int i = 0; query->biases && i < length; i += LANES) {
+        floats biases = load(query->biases + segment->start + i);
+        store(scores + i, multiply_add(biases, splat(LOG2_E), load(scores + i)));
+    }
+    for (int i = first > 0 ? 0 : MAX(end, 0) / LANES * LANES; i < length; i += LANES) {
+        integers at = (integers){EACH_LANE(INDEX, 0)} + i, seen = (at >= first) & (at < end);
+        store(scores + i, where(seen, load(scores + i)) + where(~seen, splat(-INFINITY)));
+    }
+
+    floats peaks[2] = {splat(query->peak), load(scores + length - LANES)};
+    for (int i = 0; i + LANES < length; i += 2 * LANES)
+        UNROLLED (int v = 0; v < 2; v++) peaks[v] = maximum(peaks[v], load(scores + i + v * LANES));
+    float peak = maximum_of(maximum(peaks[0], peaks[1]));
+
+    floats totals = {0}, sizes = {0};
+    for (int page = 0; page < pages; page++) {
+        const float *scales = page_scales(segment->cache, segment->values[page]);
+        UNROLLED (int i = 0; i < PAGE; i += LANES) {
+            floats weight = decay(load(scores + page * PAGE + i) - peak);
+            /* A slot that is not seen may be stale, with any bits for a scale. */
+            floats scaled = where(weight > 0.0f, weight * load(scales + i));
+            store(scores + page * PAGE + i, scaled);
+            totals += weight;
+            sizes += scaled;
+        }
+    }
+    share->unit = sum_of(sizes) * (1 / MAX_LENGTH) + 1e-36f;
+    float inverse = 1.0f / share->unit;
+    for (int i = 0; i < length; i += LANES)
+        store_shorts(share->weights + i, load(scores + i) * inverse);
+
+    share->shrink = decay(splat(query->peak - peak))[0];
+    query->total = query->total * share->shrink + sum_of(totals);
+    query->peak = peak;
+}
+
+INLINE void mix(const struct segment *segment, struct query *queries, const struct share *shares,
+                int count, int pages, int bits) {
+    int last = (segment->cache->head_size - 1) / PAGE;
+    for (int first = 0; first <= last; first += TILE_STRIPS) {
+        integers sums[TILE_QUERIES][TILE_VECTORS] = {0};
+        for (int page = 0; page < pages; page++) {
+            const uint8_t *strips[TILE_STRIPS], *ahead[TILE_STRIPS];
+            UNROLLED (int i = 0; i < TILE_STRIPS; i++) {
+                int offset = MIN(first + i, last) * PAGE * PAGE * bits / 8;
+                strips[i] = segment->values[page] + offset;
+                ahead[i] = (page + 1 < pages ? segment->values[page + 1] : segment->next) + offset;
+            }
+            const int16_t *weights = shares->weights + page * PAGE;
+            accumulate(sums, weights, sizeof *shares, count, strips, ahead, PAGE / 2, bits);
+        }
         UNROLLED (int query = 0; query < count; query++)
-            UNROLLED (int v = 0; v < PAGE_VECTORS; v++) {
-                if (bits == 8) sums[query][v] *= load(page_scales(cache, page) + v * LANES);
-                store(&queries->weights[query][p * PAGE + v * LANES], sums[query][v]);
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++) {
+                float *results = queries[query].results + first * PAGE + v * LANES;
+                floats kept = load(results) * shares[query].shrink;
+                store(results,
+                      multiply_add(to_floats(sums[query][v]), splat(shares[query].unit), kept));
             }
     }
-    for (int query = 0; query < count; query++) soften(queries, query, start, pages * PAGE, size);
+}
 
-    for (int p = 0; p < pages; p++) {
-        const uint8_t *page = values + ids[p] * page_bytes, *ahead = page;
-        if (p + 1 < pages) ahead = values + ids[p + 1] * page_bytes;
-        else if (end < queries->end[count - 1]) ahead = keys + ids[pages] * page_bytes;
-        int slots = MIN(PAGE, end - start - p * PAGE); /* Later slots are stale. */
-        for (int query = 0; bits == 8 && query < count; query++)
-            for (int slot = 0; slot < slots; slot++)
-                queries->weights[query][p * PAGE + slot] *= page_scales(cache, page)[slot];
-        for (int i = 0; i < size; i += PAGE) {
-            floats sums[QUERY_TILE][PAGE_VECTORS];
-            UNROLLED (int query = 0; query < count; query++)
-                UNROLLED (int v = 0; v < PAGE_VECTORS; v++)
-                    sums[query][v] = load(&queries->results[query][i + v * LANES]);
-            int offset = i * PAGE * bits / 8;
-            accumulate(sums, &queries->weights[0][p * PAGE], SEGMENT, count, page + offset,
-                       ahead + offset, slots, bits);
-            UNROLLED (int query = 0; query < count; query++)
-                UNROLLED (int v = 0; v < PAGE_VECTORS; v++)
-                    store(&queries->results[query][i + v * LANES], sums[query][v]);
+static void attend_tile(const struct segment *segment, struct query *queries, int count) {
+    int length = queries[count - 1].end - segment->start, bits = segment->cache->bits;
+    if (length <= 0 || queries->first >= segment->start + segment->count * PAGE) return;
+    int pages = MIN(DIVIDE_UP(length, PAGE), segment->count);
+    struct share shares[TILE_QUERIES];
+#define CASE(n)                                                     \
+    if (n <= TILE_QUERIES && count == n) {                          \
+        if (bits == 8) PRODUCT(segment, queries, shares, n, pages, 8); \
+        else PRODUCT(segment, queries, shares, n, pages, 16);          \
+    }
+#define PRODUCT score
+    EACH_COUNT(CASE);
+#undef PRODUCT
+    for (int i = 0; i < count; i++) soften(segment, queries + i, shares + i, pages);
+#define PRODUCT mix
+    EACH_COUNT(CASE);
+#undef PRODUCT
+#undef CASE
+}
+
+/* Queries of one sequence and one cached head, in the order of their positions. */
+static void attend_queries(const struct cache *cache, int head, const int32_t *ids,
+                           struct query *queries, int count) {
+    int last = DIVIDE_UP(queries[count - 1].end, PAGE);
+    for (int first = queries->first / PAGE, end; first < last; first = end) {
+        end = MIN((first * PAGE / SEGMENT + 1) * SEGMENT / PAGE, last);
+        struct segment segment;
+        segment.cache = cache, segment.start = first * PAGE, segment.count = end - first;
+        segment.next = page_of(cache, cache->keys, head, ids[MIN(end, last - 1)]);
+        for (int page = first; page < end; page++) {
+            segment.keys[page - first] = page_of(cache, cache->keys, head, ids[page]);
+            segment.values[page - first] = page_of(cache, cache->values, head, ids[page]);
         }
+        for (int done = 0; done < count; done += TILE_QUERIES)
+            attend_tile(&segment, queries + done, MIN(TILE_QUERIES, count - done));
+    }
+    for (const struct query *query = queries; query < queries + count; query++) {
+        float inverse = 1.0f / query->total;
+        for (int i = 0; i < cache->head_size; i++) query->output[i] = query->results[i] * inverse;
     }
 }
 
-static void attend_queries(const struct cache *cache, struct queries *queries, int count) {
-    int start = queries->first[0] / PAGE * PAGE, last = queries->end[count - 1];
-    for (int end; start < last; start = end) {
-        end = MIN((start / SEGMENT + 1) * SEGMENT, last);
-#define CASE(n)                                                                 \
-    if (n <= QUERY_TILE && count == n) {                                        \
-        if (cache->bits == 8) attend_segment(cache, queries, start, end, n, 8); \
-        else attend_segment(cache, queries, start, end, n, 16);                 \
-    }
-        EACH_COUNT(CASE);
-#undef CASE
-    }
+INLINE void begin_query(struct query *query, const struct task *task, int index, int head) {
+    const struct attend *attend = task->arguments;
+    const struct row *row = &task->rows[index];
+    int size = attend->cache.head_size, position = row->keys[POSITION];
+    const float *projections = attend->projections + (size_t)row->keys[BATCH_INDEX] * attend->width;
+    prefetch_bytes((uintptr_t)(projections + 8 * attend->width + head * size), 4 * size);
+    float scale = quantize_head(query->numbers, projections + head * size, size, 16);
+    query->scale = scale * attend->scale * LOG2_E;
+    for (int i = 0; i < size; i += TILE_STRIPS * PAGE)
+        UNROLLED (int v = 0; v < TILE_VECTORS; v++) store(query->results + i + v * LANES, splat(0));
+    query->peak = -1e30f;
+    query->total = 0;
+    int window = attend->window ? attend->window : row->length;
+    query->first = MAX(position + 1 - window, 0);
+    query->end = MIN(position + (attend->causal ? 1 : window), row->length);
+    size_t centre = (2 * (size_t)head + 1) * attend->reach;
+    query->biases = attend->biases ? attend->biases + centre - position : NULL;
+    query->output = attend->output + (size_t)index * attend->output_width + head * size;
+    prefetch_bytes((uintptr_t)query->output, 4 * size);
 }
 
 /* A unit is one query. They are ordered by cached head, then row, so neighbours share keys. */
 static void attend_units(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct attend *attend = task->arguments;
-    const struct cache cache = attend->cache;
-    int size = cache.head_size, group = attend->query_heads / cache.heads;
-    float scale = attend->scale, *outputs[QUERY_TILE];
-    _Alignas(64) struct queries queries;
+    int group = attend->query_heads / attend->cache.heads;
+    struct query queries[QUERY_GROUP];
 
     int member = begin % group, index = begin / group % task->row_count;
     int head = begin / group / task->row_count;
     for (int unit = begin; unit < end;) {
-        queries.head = head;
-        queries.pages = task->rows[index].pages;
-        int count = 0;
-        for (; count < QUERY_TILE && unit < end; count++, unit++) {
-            const struct row *row = &task->rows[index];
-            if (head != queries.head || row->pages != queries.pages) break;
-            int column = (head * group + member) * size;
-            const float *query =
-                attend->projections + (size_t)row->keys[BATCH_INDEX] * attend->width + column;
-            for (int i = 0; i < size; i++) queries.vectors[count][i] = query[i] * scale;
-            memset(queries.results[count], 0, DIVIDE_UP(size, PAGE) * PAGE * sizeof(float));
-            queries.peaks[count] = -1e30f;
-            queries.totals[count] = 0;
-            int position = row->keys[POSITION];
-            int window = attend->window ? attend->window : row->length;
-            queries.first[count] = MAX(position + 1 - window, 0);
-            queries.end[count] = MIN(position + (attend->causal ? 1 : window), row->length);
-            size_t centre = (2 * (size_t)(head * group + member) + 1) * attend->reach;
-            queries.biases[count] = attend->biases ? attend->biases + centre - position : NULL;
-            outputs[count] = attend->output + (size_t)index * attend->output_width + column;
+        const int32_t *pages = task->rows[index].pages;
+        int count = 0, cached_head = head;
+        for (; count < QUERY_GROUP && unit < end; count++, unit++) {
+            if (head != cached_head || task->rows[index].pages != pages) break;
+            begin_query(queries + count, task, index, head * group + member);
             if (++member < group) continue;
             member = 0;
             if (++index == task->row_count) index = 0, head++;
         }
-        attend_queries(&cache, &queries, count);
-        for (int query = 0; query < count; query++) {
-            float inverse = 1.0f / queries.totals[query];
-            for (int i = 0; i < size; i++) outputs[query][i] = queries.results[query][i] * inverse;
-        }
+        attend_queries(&attend->cache, cached_head, pages, queries, count);
     }
 }

@@ -9,11 +9,18 @@
 BEGIN_TARGET("avx2,fma,f16c")
 #define STREAM_LOCALITY 0 /* Weights that are read once then leave the larger caches alone. */
 #define SIGNED_WEIGHTS 1
-#include "x86_tile.h"
+#define NARROW_SUMS 1
+#include "x86.h"
+
+INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
+    __m256i products = _mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi32(pair));
+    return (integers)_mm256_add_epi32((__m256i)sums, products);
+}
 
 /* Sums wrap on the way, and the offset with them; only the final sum has to fit. */
-INLINE int32_t block_offset(int first, int second, int zero_point) {
-    return (int32_t)((uint16_t)(-zero_point * first) | (uint32_t)(-zero_point * second) << 16);
+INLINE int32_t block_offset(floats first, floats second, int zero_point) {
+    int low = -zero_point * (int)sum_of(first), high = -zero_point * (int)sum_of(second);
+    return (int32_t)((uint16_t)low | (uint32_t)high << 16);
 }
 
 INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) {
@@ -29,16 +36,16 @@ INLINE floats times_steps(__m256i dots, __m128i steps) {
     return _mm256_cvtepi32_ps(_mm256_madd_epi16(dots, pairs));
 }
 
-INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
-                                    const int8_t *activations, bool eight_bits) {
+INLINE integers add_half_block(integers dots, const words weights[4],
+                               const int8_t *activations, bool eight_bits) {
     /* 16 bits hold four products with weights of up to 6 bits, and two with a byte's magnitude. */
     __m256i sum = _mm256_setzero_si256();
     UNROLLED (int quad = 0; quad < 4; quad++) {
-        __m256i w = (__m256i)weights[quad], x = _mm256_set1_epi32(load_quad(activations, quad));
+        __m256i w = (__m256i)weights[quad], x = _mm256_set1_epi32(load_word(activations, quad));
         if (eight_bits) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
         sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
         if (eight_bits || quad % 2) {
-            dots += (wide_integers)_mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+            dots += (integers)_mm256_madd_epi16(sum, _mm256_set1_epi16(1));
             sum = _mm256_setzero_si256();
         }
     }

@@ -7,10 +7,15 @@
 #include "tasks.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avxvnni")
-#include "x86_tile.h"
+#include "x86.h"
 
-INLINE int32_t block_offset(int first, int second, int zero_point) {
-    return -zero_point * (first + second);
+INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
+    __m256i factors = _mm256_set1_epi32(pair);
+    return (integers)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)pairs, factors);
+}
+
+INLINE int32_t block_offset(floats first, floats second, int zero_point) {
+    return -zero_point * (int)sum_of(first + second);
 }
 
 INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) {
@@ -21,12 +26,12 @@ INLINE floats times_steps(__m256i dots, __m128i steps) {
     return _mm256_cvtepi32_ps(dots) * _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(steps));
 }
 
-INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
-                                    const int8_t *activations, bool eight_bits) {
+INLINE integers add_half_block(integers dots, const words weights[4],
+                               const int8_t *activations, bool eight_bits) {
     (void)eight_bits;
     UNROLLED (int quad = 0; quad < 4; quad++) {
-        __m256i x = _mm256_set1_epi32(load_quad(activations, quad));
-        dots = (wide_integers)add_products((__m256i)dots, (__m256i)weights[quad], x);
+        __m256i x = _mm256_set1_epi32(load_word(activations, quad));
+        dots = (integers)add_products((__m256i)dots, (__m256i)weights[quad], x);
     }
     return dots;
 }

@@ -7,51 +7,22 @@
 
 #include "quantize.h"
 
-#ifndef WIDE_LANES
-#define WIDE_LANES LANES
-#endif
-
 /* Whether the instruction set needs 8-bit weights to be signed. Narrower ones never are. */
 #ifndef SIGNED_WEIGHTS
 #define SIGNED_WEIGHTS 0
 #endif
 
-typedef float wide_floats __attribute__((vector_size(4 * WIDE_LANES)));
-typedef int32_t wide_integers __attribute__((vector_size(4 * WIDE_LANES)));
-typedef uint32_t wide_words __attribute__((vector_size(4 * WIDE_LANES)));
-typedef uint16_t wide_shorts __attribute__((vector_size(2 * WIDE_LANES)));
-
-enum { PANEL_PARTS = PANEL / WIDE_LANES, KEPT_AHEAD_BYTES = 384 };
+enum { KEPT_AHEAD_BYTES = 384 };
 
 /* `dots` plus, in each lane, the product of its 16 weights with 16 activations. */
-INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
-                                    const int8_t *activations, bool eight_bits);
+INLINE integers add_half_block(integers dots, const words weights[4],
+                               const int8_t *activations, bool eight_bits);
 
-/* In each lane, the product of its two 16-bit numbers with those of `pair`. */
-INLINE wide_integers pair_products(wide_integers pairs, int32_t pair);
-
-INLINE wide_floats wide_halves(const uint16_t *source);
-INLINE wide_floats wide_multiply_add(wide_floats a, wide_floats b, wide_floats c);
-
-#if WIDE_LANES == LANES
-INLINE wide_floats wide_halves(const uint16_t *source) { return load_halves(source); }
-INLINE wide_floats wide_multiply_add(wide_floats a, wide_floats b, wide_floats c) {
-    return multiply_add(a, b, c);
-}
-#endif
-
-#if LANES == 4 /* Only x86 has an instruction for it. */
-INLINE wide_integers pair_products(wide_integers pairs, int32_t pair) {
-    wide_integers low = (wide_integers)((wide_words)pairs << 16) >> 16;
-    return low * (int16_t)pair + (pairs >> 16) * (pair >> 16);
-}
-#endif
-
-/* A block of WIDE_LANES rows. In half h, a weight is value * steps[h] + counts[h] * unit. */
+/* A block of LANES rows. In half h, a weight is value * steps[h] + counts[h] * unit. */
 struct unpacked {
-    wide_words values[8];
-    wide_floats steps[2], unit;
-    wide_integers counts; /* Two 16-bit numbers in each lane. */
+    words values[8];
+    floats steps[2], unit;
+    integers counts; /* Two 16-bit numbers in each lane. */
 };
 
 /* What a tile is compiled for. */
@@ -62,16 +33,13 @@ INLINE enum kept_shape shape_of(const struct kept_panel *panel) {
     return panel->scaling >= TWO_STEPS ? HALF_BLOCKS : WHOLE_BLOCKS;
 }
 
-INLINE wide_floats to_floats(wide_integers x) { return __builtin_convertvector(x, wide_floats); }
-INLINE wide_floats wide_splat(float value) { return value - (wide_floats){0}; }
-
-INLINE wide_words load_field(const uint8_t *lines, size_t plane_bytes, int quad, int bits) {
-    wide_words line;
+INLINE words load_field(const uint8_t *lines, size_t plane_bytes, int quad, int bits) {
+    words line;
     memcpy(&line, lines + quad * bits / 8 * plane_bytes, sizeof line);
     return line >> quad * bits % 8 & 0x01010101u * ((1 << bits) - 1);
 }
 
-INLINE void load_values(wide_words values[8], const uint8_t *lines, size_t plane_bytes, int low,
+INLINE void load_values(words values[8], const uint8_t *lines, size_t plane_bytes, int low,
                         int high) {
     UNROLLED (int quad = 0; quad < 8; quad++) {
         values[quad] = load_field(lines, plane_bytes, quad, low);
@@ -94,32 +62,32 @@ INLINE void unpack(struct unpacked *w, const struct kept_panel *panel, size_t bl
 
     const uint16_t *steps = panel->steps + block * PANEL + row;
     if (shape == WHOLE_BYTES || (shape == WHOLE_BLOCKS && panel->scaling <= HALF_AND_MINIMUM)) {
-        w->steps[0] = w->steps[1] = w->unit = wide_halves(steps);
+        w->steps[0] = w->steps[1] = w->unit = load_halves(steps);
         int count = bits == 8 && SIGNED_WEIGHTS ? 0 : -zero_point(bits);
         if (shape == WHOLE_BLOCKS && panel->scaling == HALF_AND_MINIMUM) {
-            w->unit = wide_halves(panel->factors + block * PANEL + row);
+            w->unit = load_halves(panel->factors + block * PANEL + row);
             count = 1;
         }
-        w->counts = (wide_integers)((wide_words){0} + (uint16_t)count * 0x10001u);
+        w->counts = (integers)((words){0} + (uint16_t)count * 0x10001u);
         return;
     }
 
     const uint16_t *factors = panel->factors + block / SUPER_BLOCK * 2 * PANEL + row;
-    wide_floats factor = wide_halves(factors);
-    w->unit = -wide_halves(factors + PANEL);
-    wide_shorts stored;
+    floats factor = load_halves(factors);
+    w->unit = -load_halves(factors + PANEL);
+    shorts stored;
     memcpy(&stored, steps, sizeof stored);
-    wide_words both = __builtin_convertvector(stored, wide_words);
-    wide_integers first = (wide_integers)(both << 24) >> 24;
-    wide_integers second = (wide_integers)(both << 16) >> 24;
+    words both = __builtin_convertvector(stored, words);
+    integers first = (integers)(both << 24) >> 24;
+    integers second = (integers)(both << 16) >> 24;
     if (shape == WHOLE_BLOCKS) {
-        w->counts = (wide_integers)(both >> 8 | both >> 8 << 16);
+        w->counts = (integers)(both >> 8 | both >> 8 << 16);
         second = first;
     } else if (panel->scaling == TWO_STEPS) {
-        w->counts = (wide_integers)(((wide_words)first & 0xffff) | (wide_words)second << 16);
+        w->counts = (integers)(((words)first & 0xffff) | (words)second << 16);
         w->unit = factor * (float)-zero_point(bits);
     } else {
-        w->counts = (wide_integers)((both >> 4 & 15) | both >> 12 << 16);
+        w->counts = (integers)((both >> 4 & 15) | both >> 12 << 16);
         first &= 15, second &= 15;
     }
     w->steps[0] = to_floats(first) * factor;
@@ -135,36 +103,37 @@ struct lookahead {
 INLINE void multiply_kept_tile(const struct kept_panel panel, const struct block *input,
                                size_t blocks, float *result, struct lookahead ahead, int rows,
                                enum kept_shape shape) {
-    wide_floats sums[TILE_ROWS][PANEL_PARTS];
-    UNROLLED (int i = 0; i < rows * PANEL_PARTS; i++)
-        sums[i / PANEL_PARTS][i % PANEL_PARTS] = wide_splat(0);
+    floats sums[TILE_ROWS][PANEL_VECTORS];
+    UNROLLED (int i = 0; i < rows * PANEL_VECTORS; i++)
+        sums[i / PANEL_VECTORS][i % PANEL_VECTORS] = splat(0);
     for (size_t block = 0; block < blocks; block++) {
         uintptr_t later = (uintptr_t)panel.values + block * LINE + ahead.bytes;
         for (int plane = ahead.first; plane < ahead.last; plane++)
             __builtin_prefetch((const void *)(later + plane * panel.plane_bytes));
         __builtin_prefetch((const void *)((uintptr_t)panel.steps + (blocks + block) * 2 * PANEL));
-        UNROLLED (int part = 0; part < PANEL_PARTS; part++) {
+        UNROLLED (int part = 0; part < PANEL_VECTORS; part++) {
             struct unpacked w;
-            unpack(&w, &panel, block, part * WIDE_LANES, shape);
+            unpack(&w, &panel, block, part * LANES, shape);
             UNROLLED (int row = 0; row < rows; row++) {
                 const struct block *x = input + row * blocks + block;
-                wide_floats sum = to_floats(pair_products(w.counts, x->offset)) * w.unit;
-                wide_integers dots = {0};
+                integers counted = add_pair_products((integers){0}, w.counts, x->offset);
+                floats sum = to_floats(counted) * w.unit;
+                integers dots = {0};
                 UNROLLED (int half = 0; half < 2; half++) {
                     dots = add_half_block(dots, w.values + 4 * half, x->values + 16 * half,
                                           shape == WHOLE_BYTES);
                     if (half || shape == HALF_BLOCKS) {
-                        sum = wide_multiply_add(to_floats(dots), w.steps[half], sum);
-                        dots = (wide_integers){0};
+                        sum = multiply_add(to_floats(dots), w.steps[half], sum);
+                        dots = (integers){0};
                     }
                 }
-                sums[row][part] = wide_multiply_add(sum, wide_splat(x->scale), sums[row][part]);
+                sums[row][part] = multiply_add(sum, splat(x->scale), sums[row][part]);
             }
         }
     }
-    UNROLLED (int i = 0; i < rows * PANEL_PARTS; i++) {
-        wide_floats sum = sums[i / PANEL_PARTS][i % PANEL_PARTS];
-        memcpy(result + i * WIDE_LANES, &sum, sizeof sum);
+    UNROLLED (int i = 0; i < rows * PANEL_VECTORS; i++) {
+        floats sum = sums[i / PANEL_VECTORS][i % PANEL_VECTORS];
+        memcpy(result + i * LANES, &sum, sizeof sum);
     }
 }
 
@@ -195,7 +164,7 @@ static void multiply_kept_panel(const struct kept_panel *panel, size_t blocks,
 /* A row of embeddings. A model whose output layer is its table of tokens holds that only once. */
 static void gather_kept_row(const struct gather *gather, int index, float *output) {
     const struct kept_panel *panel = (const struct kept_panel *)gather->table + index / PANEL;
-    int lane = index % WIDE_LANES;
+    int lane = index % LANES;
     for (int block = 0; block < gather->width / BLOCK; block++) {
         struct unpacked w;
         unpack(&w, panel, block, index % PANEL - lane, shape_of(panel));

@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 6,
+    INTERFACE_VERSION = 7,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
@@ -69,7 +69,7 @@ struct output {
     int32_t width, bits;
 };
 
-/* One layer's keys and values: [head][page] of each, in 16-bit floats or scaled 8-bit integers. */
+/* One layer's keys and values: [head][page] of each, as scaled integers of 16 or 8 bits. */
 struct cache {
     uint8_t *keys, *values;
     int32_t pages, page_bytes, heads, head_size, bits;

@@ -8,7 +8,6 @@
 #include "vector.h"
 
 enum {
-    PANEL_VECTORS = PANEL / LANES,
     STRIP_SCALE_BYTES = 2 * PANEL,
     DOWN_STRIP_BYTES = STRIP_SCALE_BYTES + BLOCK * PANEL,
     DOWN_AHEAD_BYTES = 2048,
@@ -21,10 +20,6 @@ INLINE int run_length(const struct task *task, int row, int end) {
     for (int i = 1; i < count; i++)
         if (rows[i].adapter != rows[0].adapter) return 1;
     return count == LOW_RANK_TILE ? count : 1;
-}
-
-INLINE void prefetch_bytes(uintptr_t address, int count) {
-    for (int i = 0; i < count; i += LINE) __builtin_prefetch((const void *)(address + i));
 }
 
 /* Adds a strip times `count` inputs to a panel of sums, for each of a constant number of rows. */

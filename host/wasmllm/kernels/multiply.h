@@ -11,12 +11,21 @@ enum { STREAM_AHEAD_BYTES = 256 };
 #define STREAM_LOCALITY 3
 #endif
 
-/* One panel and up to TILE_ROWS rows of activations. */
+#ifndef TILE_PANELS
+#define TILE_PANELS 1
+#endif
+
+/* A matrix's panels come in pairs, which make one block of the output. */
+enum { PAIR = BLOCK / PANEL };
+
+typedef float panel_sums[ROW_GROUP * PANEL];
+
+/* TILE_PANELS neighbouring panels, and up to TILE_ROWS rows of activations. */
 struct tile {
     const uint8_t *values;
     const int8_t *steps;
     const struct block *input; /* [row][blocks] */
-    float *sums;               /* [row][PANEL], not yet times the matrix's scales */
+    float *sums;               /* [panel][ROW_GROUP][PANEL], not yet times the matrix's scales */
     size_t plane_bytes, blocks;
     /* Weights that are needed later, to be fetched in step with these, from `planes` planes. */
     uintptr_t ahead;
@@ -32,13 +41,16 @@ INLINE const uint8_t *weights_line(const struct tile *tile, size_t block, int qu
 }
 
 INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
-#define AHEAD(line) (const void *)(tile->ahead + line_offset(tile->plane_bytes, block, line, bits))
-    if (tile->planes == PLANES) {
-        UNROLLED (int line = 0; line < bits; line++)
-            __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
-    } else if (tile->planes) {
-        UNROLLED (int line = 0; line < bits / 2; line++)
-            if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line));
+#define AHEAD(line) (const void *)(tile->ahead + line_offset(tile->plane_bytes, at, line, bits))
+    UNROLLED (int panel = 0; panel < TILE_PANELS; panel++) {
+        size_t at = panel * tile->blocks + block;
+        if (tile->planes == PLANES) {
+            UNROLLED (int line = 0; line < bits; line++)
+                __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
+        } else if (tile->planes) {
+            UNROLLED (int line = 0; line < bits / 2; line++)
+                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line));
+        }
     }
 #undef AHEAD
 }
@@ -53,12 +65,8 @@ static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
 #undef CASE
 }
 
-static void multiply_panel(const struct matrix *matrix, int panel, const struct block *input,
-                           int rows, float *sums) {
-    if (matrix->kept) {
-        multiply_kept_panel(matrix->kept + panel, matrix->blocks, input, rows, sums);
-        return;
-    }
+static void multiply_panels(const struct matrix *matrix, int panel, const struct block *input,
+                            int rows, float *sums) {
     int tiles = DIVIDE_UP(rows, TILE_ROWS);
     size_t blocks = matrix->blocks, panel_bytes = line_offset(0, blocks, 0, matrix->bits);
     struct tile tile = {
@@ -68,9 +76,10 @@ static void multiply_panel(const struct matrix *matrix, int panel, const struct 
         .blocks = blocks,
     };
     /* A lone tile streams its own weights. Several share out the fetching of the next panel. */
-    tile.ahead = (uintptr_t)tile.values + (tiles == 1 ? STREAM_AHEAD_BYTES : panel_bytes);
-    for (size_t offset = 0; offset < blocks * PANEL; offset += LINE)
-        __builtin_prefetch((const void *)((uintptr_t)tile.steps + blocks * PANEL + offset));
+    size_t distance = tiles == 1 ? STREAM_AHEAD_BYTES : TILE_PANELS * panel_bytes;
+    tile.ahead = (uintptr_t)tile.values + distance;
+    size_t step_bytes = TILE_PANELS * blocks * PANEL;
+    prefetch_bytes((uintptr_t)tile.steps + step_bytes, step_bytes);
     for (int row = 0, planes = PLANES; tiles; tiles--) {
         int count = DIVIDE_UP(rows - row, tiles);
         tile.input = input + row * blocks;
@@ -83,16 +92,27 @@ static void multiply_panel(const struct matrix *matrix, int panel, const struct 
     }
 }
 
+static void multiply_pair(const struct matrix *matrix, int first, const struct block *input,
+                          int rows, panel_sums sums[PAIR]) {
+    for (int i = 0; i < PAIR; i++) {
+        if (matrix->kept)
+            multiply_kept_panel(matrix->kept + first + i, matrix->blocks, input, rows, sums[i]);
+        else if (i % TILE_PANELS == 0)
+            multiply_panels(matrix, first + i, input, rows, (float *)(sums + i));
+    }
+}
+
 static void add_remainders(const struct task *task, int panel, int first_row, int rows,
-                           float *sums) {
+                           panel_sums sums[PAIR]) {
     const struct multiply *multiply = task->arguments;
     for (int row = 0, count; row < rows; row += count + 1) {
         for (count = 0; row + count < rows && is_short(task, first_row + row + count);) count++;
         if (!count) continue;
-        float more[ROW_GROUP * PANEL];
+        _Alignas(LINE) panel_sums more[PAIR];
         size_t first = (size_t)(first_row + row) * multiply->matrix.blocks;
-        multiply_panel(&multiply->matrix, panel, multiply->remainders + first, count, more);
-        for (int i = 0; i < count * PANEL; i++) sums[row * PANEL + i] += more[i];
+        multiply_pair(&multiply->matrix, panel, multiply->remainders + first, count, more);
+        for (int part = 0; part < PAIR; part++)
+            for (int i = 0; i < count * PANEL; i++) sums[part][row * PANEL + i] += more[part][i];
     }
 }
 
@@ -107,7 +127,7 @@ INLINE void scale_panel(const struct multiply *multiply, int panel, float *sums,
 }
 
 INLINE void finish_columns(const struct task *task, int first_row, int rows, int column,
-                           float (*sums)[ROW_GROUP * PANEL]) {
+                           panel_sums *sums) {
     const struct multiply *multiply = task->arguments;
     const struct output output = multiply->output;
     for (int row = 0; row < rows; row++) {
@@ -116,7 +136,7 @@ INLINE void finish_columns(const struct task *task, int first_row, int rows, int
         UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
             int panel = i * LANES / PANEL, at = row * PANEL + i * LANES % PANEL;
             x[i] = load(&sums[panel][at]);
-            if (multiply->gated) x[i] *= load(&sums[BLOCK / PANEL + panel][at]);
+            if (multiply->gated) x[i] *= load(&sums[PAIR + panel][at]);
             if (multiply->accumulate) x[i] += load(output.floats + first + i * LANES);
         }
         emit(task, &output, first_row + row, column, x);
@@ -129,22 +149,24 @@ static void multiply_units(const void *argument, int begin, int end) {
     const struct multiply *multiply = task->arguments;
     const struct matrix *matrix = &multiply->matrix;
     int columns = DIVIDE_UP(multiply->output.width, BLOCK);
-    int panels = (multiply->gated ? 2 : 1) * BLOCK / PANEL;
+    int panels = (multiply->gated ? 2 : 1) * PAIR;
     int group = DIVIDE_UP(task->row_count, DIVIDE_UP(task->row_count, ROW_GROUP) * TILE_ROWS);
     group *= TILE_ROWS;
-    _Alignas(LINE) float sums[2 * BLOCK / PANEL][ROW_GROUP * PANEL];
+    _Alignas(LINE) panel_sums sums[2 * PAIR];
 
     for (int unit = begin; unit < end; unit++) {
         int column = unit % columns, first_row = unit / columns * group;
         int rows = MIN(group, task->row_count - first_row);
         const struct block *input = multiply->input + (size_t)first_row * matrix->blocks;
-        for (int i = 0; i < panels; i++) {
-            multiply_panel(matrix, column * panels + i, input, rows, sums[i]);
+        for (int i = 0; i < panels; i += PAIR) {
+            multiply_pair(matrix, column * panels + i, input, rows, sums + i);
             if (multiply->remainders)
-                add_remainders(task, column * panels + i, first_row, rows, sums[i]);
+                add_remainders(task, column * panels + i, first_row, rows, sums + i);
+        }
+        for (int i = 0; i < panels; i++) {
             scale_panel(multiply, column * panels + i, sums[i], rows);
             if (task->rank) add_low_rank(task, column * panels + i, first_row, rows, sums[i]);
-            if (multiply->activation && i < BLOCK / PANEL)
+            if (multiply->activation && i < PAIR)
                 activate(sums[i], rows * PANEL, multiply->activation);
         }
         finish_columns(task, first_row, rows, column, sums);

@@ -30,13 +30,19 @@ INLINE floats load_bytes(const int8_t *source) {
     return vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide)));
 }
 
-INLINE void store_halves(uint16_t *target, floats value) {
-    vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(value)));
+INLINE integers load_byte_pairs(const int8_t *source) {
+    return (integers)vmovl_s8(vld1_s8(source));
+}
+
+INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
+    int16x4_t factors = vreinterpret_s16_s32(vdup_n_s32(pair));
+    sums = vmlal_lane_s16(sums, vmovn_s32(pairs), factors, 0);
+    return vmlal_lane_s16(sums, vshrn_n_s32(pairs, 16), factors, 1);
 }
 
 /* The instruction multiplies signed bytes. Flipping the top bit makes 8-bit weights so. */
-INLINE int32_t block_offset(int first, int second, int zero_point) {
-    return zero_point == 128 ? 0 : -zero_point * (first + second);
+INLINE int32_t block_offset(floats first, floats second, int zero_point) {
+    return zero_point == 128 ? 0 : -zero_point * (int)sum_of(first + second);
 }
 
 INLINE int8x16_t load_weights(const uint8_t *part, int quad, int bits) {
@@ -77,14 +83,14 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     }
 }
 
-INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
-                                    const int8_t *activations, bool eight_bits) {
+INLINE integers add_half_block(integers dots, const words weights[4],
+                               const int8_t *activations, bool eight_bits) {
     (void)eight_bits;
     int8x16_t x = vld1q_s8(activations);
     int32x4_t dot = vdotq_laneq_s32((int32x4_t)dots, (int8x16_t)weights[0], x, 0);
     dot = vdotq_laneq_s32(dot, (int8x16_t)weights[1], x, 1);
     dot = vdotq_laneq_s32(dot, (int8x16_t)weights[2], x, 2);
-    return (wide_integers)vdotq_laneq_s32(dot, (int8x16_t)weights[3], x, 3);
+    return (integers)vdotq_laneq_s32(dot, (int8x16_t)weights[3], x, 3);
 }
 END_TARGET
 

@@ -10,7 +10,7 @@ INLINE float plain_step(const floats x[BLOCK_VECTORS], int bits) {
     float largest = maximum_of(magnitudes(x));
     if (bits == 8) {
         float by_length = longer_half(x) / (MAX_WEIGHT_LENGTH - ROUNDING_LENGTH);
-        return MAX(largest / 127, by_length);
+        return NARROW_SUMS ? MAX(largest / 127, by_length) : largest / 127;
     }
     floats highest = x[0];
     UNROLLED (int i = 1; i < BLOCK_VECTORS; i++) highest = maximum(highest, x[i]);
@@ -38,7 +38,8 @@ INLINE int best_step(const floats x[BLOCK_VECTORS], float scale, int bits) {
     for (int step = MAX(first, 1); step <= MIN(last, MAX_STEP); step += stride) {
         floats rounded[BLOCK_VECTORS];
         float error = round_block(rounded, x, sign * step * scale, bits);
-        if (step < safe && bits == 8 && longer_half(rounded) > MAX_WEIGHT_LENGTH) continue;
+        bool is_bounded = NARROW_SUMS && bits == 8 && step < safe;
+        if (is_bounded && longer_half(rounded) > MAX_WEIGHT_LENGTH) continue;
         best = error < least ? step : best;
         least = MIN(error, least);
     }

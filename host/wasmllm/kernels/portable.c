@@ -20,14 +20,21 @@ INLINE floats load_bytes(const int8_t *source) {
     return __builtin_convertvector((integers){source[0], source[1], source[2], source[3]}, floats);
 }
 
-INLINE void store_halves(uint16_t *target, floats value) {
-    words bits = (words)(absolute(value) * 0x1p-112f);
-    words half = (bits + 0xfff + (bits >> 13 & 1)) >> 13 | ((words)value >> 16 & 0x8000);
-    for (int lane = 0; lane < LANES; lane++) target[lane] = (uint16_t)half[lane];
+INLINE integers load_byte_pairs(const int8_t *source) {
+    words pairs;
+    UNROLLED (int lane = 0; lane < LANES; lane++)
+        pairs[lane] = (uint16_t)source[2 * lane] | (uint32_t)source[2 * lane + 1] << 16;
+    return (integers)pairs;
 }
 
-INLINE int32_t block_offset(int first, int second, int zero_point) {
-    return -zero_point * (first + second);
+INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
+    integers low = (integers)((words)pairs << 16) >> 16;
+    return (integers)((words)sums + (words)(low * (int16_t)pair) +
+                      (words)((pairs >> 16) * (pair >> 16)));
+}
+
+INLINE int32_t block_offset(floats first, floats second, int zero_point) {
+    return -zero_point * (int)sum_of(first + second);
 }
 
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {
@@ -53,11 +60,11 @@ INLINE void multiply_tile(struct tile tile, int rows, int bits) {
     memcpy(tile.sums, sums, sizeof sums);
 }
 
-INLINE wide_integers add_half_block(wide_integers dots, const wide_words weights[4],
-                                    const int8_t *activations, bool eight_bits) {
+INLINE integers add_half_block(integers dots, const words weights[4],
+                               const int8_t *activations, bool eight_bits) {
     (void)eight_bits;
     UNROLLED (int i = 0; i < 16; i++)
-        dots += (wide_integers)(weights[i / 4] >> i % 4 * 8 & 255) * activations[i];
+        dots += (integers)(weights[i / 4] >> i % 4 * 8 & 255) * activations[i];
     return dots;
 }
 

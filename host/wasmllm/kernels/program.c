@@ -22,7 +22,8 @@ const struct instruction_set *instruction_set_at(int index) {
     bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
     bool has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c) {
-        if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+        if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
             usable[count++] = &avx512_vnni;
         if (has_avx_vnni) usable[count++] = &avx_vnni;
         usable[count++] = &avx2;
@@ -66,7 +67,7 @@ static void run_operation(work_function *work, struct pool *pool, int kind, stru
     } else if (kind == ATTEND) {
         const struct attend *attend = task->arguments;
         int group = attend->query_heads / attend->cache.heads;
-        int grain = rows < 4 * QUERY_TILE ? group : QUERY_TILE * group;
+        int grain = rows < QUERY_GROUP / 2 ? group : QUERY_GROUP / 2;
         pool_run(pool, work, task, rows * attend->query_heads, grain);
     } else if (kind == ROUTE) {
         const struct route *route = task->arguments;
@@ -103,7 +104,8 @@ static struct row *places_of(const struct task *task) {
     for (int i = 0; places && i < task->row_count * consult->chosen; i++) {
         const struct low_rank *term = term_of(task, i / consult->chosen);
         const struct choice choice = consult->choices[i];
-        if (term) places[choice.place].adapter = (const struct low_rank *)term->down + choice.expert;
+        if (term)
+            places[choice.place].adapter = (const struct low_rank *)term->down + choice.expert;
     }
     return places;
 }

@@ -3,9 +3,9 @@
  * Both sides of a product are first rotated by a Hadamard matrix. That leaves the product as it
  * was, and spreads an outlier over its block, where it costs the other values less precision.
  *
- * Scales bound the length of each half of a block, and not only its largest value. By the
- * Cauchy-Schwarz inequality a half's dot product then fits 16 bits, so AVX2 sums it without
- * widening, in about half the instructions.
+ * With NARROW_SUMS, scales bound the length of each half of a block, and not only its largest
+ * value. By the Cauchy-Schwarz inequality a half's dot product then fits 16 bits, so AVX2 sums it
+ * without widening, in about half the instructions.
  *
  * Byte 4 * j + i of a block holds value 8 * i + j: the halves are the byte pairs of each word.
  */
@@ -17,10 +17,14 @@
 #define MAX_ACTIVATION_LENGTH 181.0f
 #define ROUNDING_LENGTH 2.01f /* The most that rounding adds to the length of 16 values. */
 
-enum { QUARTER = BLOCK_VECTORS / 4 };
+#ifndef NARROW_SUMS
+#define NARROW_SUMS 0
+#endif
 
-/* The `offset` of a block whose halves have these sums. */
-INLINE int32_t block_offset(int first, int second, int zero_point);
+enum { HALF_VECTORS = BLOCK_VECTORS / 2, QUARTER = BLOCK_VECTORS / 4 };
+
+/* The `offset` of a block whose halves have the sums of these lanes. */
+INLINE int32_t block_offset(floats first, floats second, int zero_point);
 
 INLINE int zero_point(int bits) { return 1 << (bits - 1); }
 
@@ -39,7 +43,8 @@ INLINE void rotate(floats x[BLOCK_VECTORS]) {
     UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
         x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 1)}, SWAP(x[i], 1));
         x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 2)}, SWAP(x[i], 2));
-        if (LANES == 8) x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 4)}, SWAP(x[i], 4));
+        if (LANES > 4) x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 4)}, SWAP(x[i], 4));
+        if (LANES > 8) x[i] = multiply_add(x[i], (floats){EACH_LANE(SIGN, 8)}, SWAP(x[i], 8));
     }
     UNROLLED (int distance = 1; distance < BLOCK_VECTORS; distance *= 2) {
         UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
@@ -63,9 +68,9 @@ INLINE floats magnitudes(const floats x[BLOCK_VECTORS]) {
 
 INLINE float longer_half(const floats x[BLOCK_VECTORS]) {
     floats first = {0}, second = {0};
-    UNROLLED (int i = 0; i < 2 * QUARTER; i++) {
+    UNROLLED (int i = 0; i < HALF_VECTORS; i++) {
         first = multiply_add(x[i], x[i], first);
-        second = multiply_add(x[i + 2 * QUARTER], x[i + 2 * QUARTER], second);
+        second = multiply_add(x[i + HALF_VECTORS], x[i + HALF_VECTORS], second);
     }
     float a = sum_of(first), b = sum_of(second);
     return sqrtf(MAX(a, b));
@@ -73,6 +78,11 @@ INLINE float longer_half(const floats x[BLOCK_VECTORS]) {
 
 /* Whole numbers to bytes, in the block's order. */
 INLINE void store_block_bytes(void *target, const floats x[BLOCK_VECTORS]) {
+    if (LANES == 16) {
+        words even = ((words)(x[0] + ROUNDER) & 255) | ((words)(x[1] + ROUNDER) & 255) << 16;
+        even |= SWAP(even, 8) << 8;
+        memcpy(target, &even, BLOCK);
+    }
     UNROLLED (int i = 0; i < QUARTER; i++) {
         words packed = {0};
         UNROLLED (int byte = 0; byte < 4; byte++)
@@ -85,25 +95,24 @@ INLINE void store_block_bytes(void *target, const floats x[BLOCK_VECTORS]) {
 INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], int weight_bits) {
     /* AVX2 adds the products of two neighbours with saturation, so their sum is bounded too. */
     floats largest = magnitudes(x);
-    UNROLLED (int i = 0; i < QUARTER; i++) {
+    UNROLLED (int i = 0; i < (NARROW_SUMS ? QUARTER : 0); i++) {
         largest = maximum(largest, absolute(x[i] + x[i + QUARTER]));
         largest = maximum(largest, absolute(x[i + 2 * QUARTER] + x[i + 3 * QUARTER]));
     }
     float by_size = maximum_of(largest) * (1.0f / 127) + 1e-20f;
     float by_length = longer_half(x) * (1.0f / (MAX_ACTIVATION_LENGTH - ROUNDING_LENGTH));
-    block->scale = MAX(by_size, by_length);
+    /* What is not finite has spread over the block, and stays in its scale. */
+    block->scale = NARROW_SUMS ? MAX(by_size, by_length) : by_size;
 
     floats inverse = splat(1.0f / block->scale), rounded[BLOCK_VECTORS], halves[2] = {0};
     UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
         rounded[i] = nearest(x[i] * inverse);
-        halves[i / (2 * QUARTER)] += rounded[i];
+        halves[i / HALF_VECTORS] += rounded[i];
         x[i] = multiply_add(rounded[i], splat(-block->scale), x[i]);
     }
     store_block_bytes(block->values, rounded);
     bool finite = block->scale < INFINITY; /* If not, the scale spoils the result anyway. */
-    block->offset = finite ? block_offset((int)sum_of(halves[0]), (int)sum_of(halves[1]),
-                                          zero_point(weight_bits))
-                           : 0;
+    block->offset = finite ? block_offset(halves[0], halves[1], zero_point(weight_bits)) : 0;
 }
 
 /* For kept weights, which cannot be rotated: in order, with each half's sum in `offset`. */
@@ -114,7 +123,7 @@ INLINE void quantize_plainly(struct block *block, floats x[BLOCK_VECTORS]) {
     UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
         floats shifted = x[i] * inverse + ROUNDER, rounded = shifted - ROUNDER;
         memcpy(values + i * LANES, &shifted, sizeof shifted);
-        halves[i / (2 * QUARTER)] += rounded;
+        halves[i / HALF_VECTORS] += rounded;
         x[i] = multiply_add(rounded, splat(-block->scale), x[i]);
     }
     for (int i = 0; i < BLOCK; i++) block->values[i] = (int8_t)values[i];

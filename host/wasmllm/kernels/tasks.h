@@ -11,9 +11,9 @@
 
 enum {
     LINE = 4 * PANEL,   /* Bytes: four weights for each row of a panel, and a line of the cache. */
-    ROW_GROUP = 64,     /* Rows that pass over a matrix together: their blocks stay in cache. */
+    ROW_GROUP = 96,     /* Rows that pass over a matrix together: their blocks stay in cache. */
     SHORT_SEQUENCE = 8, /* Too few tokens for their errors to average out in an embedding. */
-    QUERY_TILE = 6,     /* Queries that share each load of a key or value. */
+    QUERY_GROUP = 48,   /* Queries that pass over some keys and values while those are in cache. */
     LOW_RANK_TILE = 4,  /* Rows of one adapter that share each load of its weights. */
 };
 

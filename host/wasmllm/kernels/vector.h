@@ -17,19 +17,29 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 
-enum { BLOCK_VECTORS = BLOCK / LANES };
+enum { BLOCK_VECTORS = BLOCK / LANES, PANEL_VECTORS = PANEL / LANES };
 
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE floats maximum(floats a, floats b);
 INLINE floats load_halves(const uint16_t *source);
 INLINE floats load_bytes(const int8_t *source);
-INLINE void store_halves(uint16_t *target, floats value);
 
-#if LANES == 8
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
+/* 2 * LANES signed bytes, as a pair of 16-bit numbers in each lane. */
+INLINE integers load_byte_pairs(const int8_t *source);
+
+/* `sums` plus, in each lane, the product of its two 16-bit numbers with those of `pair`. */
+INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair);
+
+#define FOUR_LANES(f, x, n) f(n, x), f(n + 1, x), f(n + 2, x), f(n + 3, x)
+#define EIGHT_LANES(f, x, n) FOUR_LANES(f, x, n), FOUR_LANES(f, x, n + 4)
+#if LANES == 16
+#define EACH_LANE(f, x) EIGHT_LANES(f, x, 0), EIGHT_LANES(f, x, 8)
+#elif LANES == 8
+#define EACH_LANE(f, x) EIGHT_LANES(f, x, 0)
 #else
-#define EACH_LANE(f, x) f(0, x), f(1, x), f(2, x), f(3, x)
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
 #endif
 #define SAME(lane, x) (x)
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
@@ -52,19 +62,33 @@ INLINE floats load(const float *source) {
 
 INLINE void store(float *target, floats value) { memcpy(target, &value, sizeof value); }
 
+INLINE int32_t load_word(const void *source, int index) {
+    int32_t word;
+    memcpy(&word, (const char *)source + index * sizeof word, sizeof word);
+    return word;
+}
+
+INLINE void prefetch_bytes(uintptr_t address, int count) {
+    for (int i = 0; i < count; i += LINE) __builtin_prefetch((const void *)(address + i));
+}
+
+INLINE floats to_floats(integers x) { return __builtin_convertvector(x, floats); }
+INLINE floats where(integers mask, floats x) { return (floats)((integers)x & mask); }
 INLINE floats absolute(floats x) { return (floats)((integers)x & INT32_MAX); }
 INLINE floats clamp(floats x, float low, float high) {
     return -maximum(-maximum(x, splat(low)), splat(-high));
 }
 
 INLINE float sum_of(floats x) {
-    if (LANES == 8) x += SWAP(x, 4);
+    if (LANES > 8) x += SWAP(x, 8);
+    if (LANES > 4) x += SWAP(x, 4);
     x += SWAP(x, 2);
     return (x + SWAP(x, 1))[0];
 }
 
 INLINE float maximum_of(floats x) {
-    if (LANES == 8) x = maximum(x, SWAP(x, 4));
+    if (LANES > 8) x = maximum(x, SWAP(x, 8));
+    if (LANES > 4) x = maximum(x, SWAP(x, 4));
     x = maximum(x, SWAP(x, 2));
     return maximum(x, SWAP(x, 1))[0];
 }
@@ -74,20 +98,29 @@ INLINE float maximum_of(floats x) {
 
 INLINE floats nearest(floats x) { return x + ROUNDER - ROUNDER; }
 
-/* Relative error below 3e-6. Exactly 1 at 0, and exactly 0 far below it. */
-INLINE floats exponential(floats x) {
-    x = clamp(x, -88.0f, 88.0f);
-    floats power = multiply_add(x, splat(1.44269504f), splat(ROUNDER));
-    floats rest = multiply_add(power - ROUNDER, splat(-0.693147181f), x);
-    floats series = multiply_add(rest, splat(0.00828929f), splat(0.0418978f));
-    series = multiply_add(series, rest, splat(0.166676f));
-    series = multiply_add(series, rest, splat(0.499991f));
-    series = multiply_add(series, rest, splat(1.0f));
-    series = multiply_add(series, rest, splat(1.0f));
-    return series * (floats)(((words)power + 127) << 23);
+INLINE void store_shorts(int16_t *target, floats value) {
+    shorts rounded = __builtin_convertvector((words)(value + ROUNDER), shorts);
+    memcpy(target, &rounded, sizeof rounded);
 }
 
-INLINE floats logistic(floats x) { return 1.0f / (1.0f + exponential(-x)); }
+#define LOG2_E 1.44269504f
+
+/* For x within 126 of 0. The relative error is below 4e-6, and the result is exactly 1 at 0. */
+INLINE floats power_of_two(floats x) {
+    floats whole = x + ROUNDER, rest = x - (whole - ROUNDER);
+    floats series = multiply_add(rest, splat(0.00958285f), splat(0.0559064f));
+    series = multiply_add(series, rest, splat(0.240241f));
+    series = multiply_add(series, rest, splat(0.693124f));
+    series = multiply_add(series, rest, splat(1.0f));
+    return (floats)((words)series + ((words)whole << 23));
+}
+
+/* For x up to 0. What is negligible becomes exactly 0, and so never a slow subnormal number. */
+INLINE floats decay(floats x) { return where(x > -60.0f, power_of_two(x)); }
+
+INLINE floats logistic(floats x) {
+    return 1.0f / (1.0f + power_of_two(clamp(x * -LOG2_E, -60.0f, 60.0f)));
+}
 
 /* x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. */
 INLINE floats gelu(floats x) {
@@ -96,7 +129,7 @@ INLINE floats gelu(floats x) {
     series = multiply_add(series, t, splat(1.421413741f));
     series = multiply_add(series, t, splat(-0.284496736f));
     series = multiply_add(series, t, splat(0.254829592f));
-    floats tail = series * t * exponential(x * x * -0.5f);
+    floats tail = series * t * decay(x * x * (-0.5f * LOG2_E));
     return multiply_add(absolute(x) * -0.5f, tail, maximum(x, splat(0)));
 }
 

@@ -29,7 +29,7 @@ def cache_shape(plan: Plan, bits: int, pages: int) -> tuple[int, ...]:
     """[layer][keys, values][head][page][byte]: a head's consecutive pages read as one stream."""
     [(heads, size)] = {(layer.cached_heads, layer.head_size) for layer in plan.attentions}
     values = -(-size // PAGE) * PAGE * PAGE
-    page_bytes = values + 4 * PAGE if bits == 8 else 2 * values
+    page_bytes = values * bits // 8 + 4 * PAGE
     return 1 + max(layer.cache for layer in plan.attentions), 2, heads, pages, page_bytes
 
 

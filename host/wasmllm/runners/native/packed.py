@@ -24,7 +24,7 @@ from wasmllm.runners.native.kept import Kept
 from wasmllm.runners.native.weights import Matrix, Measured, Weight
 from wasmllm.store.directory import ModelDirectory
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Raise it whenever the same tensors would be packed to other bytes."""
 
 _CACHE = "packed-weights"
