@@ -21,6 +21,7 @@ from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.plan import Buffer, Node, Plan, Target
 from wasmllm.runners.native.weights import Matrix, Table, Vector
 
+SCALE_BYTES = 4 * PAGE
 KEPT_RESULT_BYTES = 32 << 20
 """Results up to this size reuse one buffer, which saves a page fault for every 1,024 logits."""
 
@@ -29,7 +30,7 @@ def cache_shape(plan: Plan, bits: int, pages: int) -> tuple[int, ...]:
     """[layer][keys, values][head][page][byte]: a head's consecutive pages read as one stream."""
     [(heads, size)] = {(layer.cached_heads, layer.head_size) for layer in plan.attentions}
     values = -(-size // PAGE) * PAGE * PAGE
-    page_bytes = values * bits // 8 + 4 * PAGE
+    page_bytes = values * bits // 8 + SCALE_BYTES
     return 1 + max(layer.cache for layer in plan.attentions), 2, heads, pages, page_bytes
 
 

@@ -12,7 +12,7 @@ from wasmllm.kernels.library import Kernels
 from wasmllm.runners import sampling
 from wasmllm.runners.native.adapters import NativeAdapters
 from wasmllm.runners.native.checkpoint import MAX_SIZE
-from wasmllm.runners.native.executable import Batch, Executable, cache_shape
+from wasmllm.runners.native.executable import SCALE_BYTES, Batch, Executable, cache_shape
 from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.plan import Plan
 from wasmllm.runners.protocol import EncoderInput, Runner, Step
@@ -37,7 +37,10 @@ class NativeGenerator(Runner):
         cache_bits: int,
     ) -> None:
         self.adapters = self._adapters = NativeAdapters(directory, plan, weights)
-        self.page_bytes = math.prod(cache_shape(plan, cache_bits, pages=1))
+        *heads, size = cache_shape(plan, cache_bits, pages=1)
+        # A 16-bit cache's scales come on top, so that `kv_cache_mib` holds as many tokens as
+        # float16 would: configs are sized by that.
+        self.page_bytes = math.prod(heads) * (size - SCALE_BYTES if cache_bits == 16 else size)
         self.vocabulary_size = plan.result.size
         self._build = partial(Executable, plan, weights, kernels, cache_bits=cache_bits)
 
