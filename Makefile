@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CONFIG := --runtime-config-file models/runtime-config.toml
+# Tests start hundreds of processes, which must not each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 PACKAGING := pyproject.toml constraints.txt setup.py
 # Installing compiles the kernels and generates the SDK's bindings.
 BUILT_FROM := $(PACKAGING) $(shell find host/wasmllm/kernels wit -name '*.[ch]' -o -name '*.wit')
