@@ -1,18 +1,21 @@
 """`--key-value` and `--sqlite`: state that the operator puts in before an app starts."""
 
 import os
-import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
+import apsw
+
 from wasmllm.apps.host import App
 from wasmllm.capabilities import StateKind
-from wasmllm.capabilities.state.database import LOCK_PATIENCE_SECONDS, Database, Session, StateError
+from wasmllm.capabilities.state.database import LOCK_PATIENCE_SECONDS, Database, Session
 from wasmllm.capabilities.state.key_value import Store
 from wasmllm.config.schema import read_text
 from wasmllm.errors import ConfigError
 from wasmllm.sandbox import Guest
+from wasmllm.sql.connection import StateError, connect
+from wasmllm.sql.untrusted import extend
 
 
 def set_keys(apps: Sequence[App], entries: Mapping[str, str]) -> None:
@@ -21,7 +24,7 @@ def set_keys(apps: Sequence[App], entries: Mapping[str, str]) -> None:
         limits = apps[0].context.limits
         try:
             with (
-                closing(Database(path, limits)) as database,
+                closing(Database(path)) as database,
                 closing(Session(database, Guest("--key-value", limits))) as session,
             ):
                 Store(session, "default").set(key, os.fsencode(value))
@@ -38,11 +41,14 @@ def run_scripts(apps: Sequence[App], scripts: Sequence[str]) -> None:
             label, script = named or label, read_text(Path(place))
         path = _file(apps, "--sqlite", "sqlite_database", label)
         try:
-            with closing(sqlite3.connect(path, LOCK_PATIENCE_SECONDS)) as connection:
-                connection.execute("PRAGMA foreign_keys = ON")
-                connection.executescript(script)
-                connection.commit()
-        except (sqlite3.Error, ValueError) as error:
+            with closing(connect(path)) as connection:
+                connection.set_busy_timeout(LOCK_PATIENCE_SECONDS * 1000)
+                extend(connection)
+                for _ in connection.execute(script):
+                    pass  # A statement runs only once the rows of the one before have been read.
+                if connection.in_transaction:
+                    connection.execute("COMMIT")
+        except (apsw.Error, ValueError) as error:
             raise ConfigError(f"the SQL of {place} failed: {error}") from None
 
 

@@ -135,6 +135,10 @@ class Guest:
         """Count `size` bytes of the host's memory against the guest, and so against its tenant."""
         return Charge(self._memory, size)
 
+    def spare_memory(self) -> int:
+        """How many more bytes `charge` would take."""
+        return (self.limits.host_memory_mib << 20) - self._memory.held
+
     def remaining(self) -> float:
         """Seconds until the deadline, as a value that any blocking call accepts for a time-out."""
         return min(max(0.0, self.deadline - time.monotonic()), 1e9)

@@ -4,15 +4,20 @@ from contextlib import closing
 
 from wasmllm.capabilities import AppContext, Capability, Grants, Prepare
 from wasmllm.capabilities.state import key_value, sqlite
-from wasmllm.capabilities.state.database import Database
+from wasmllm.capabilities.state.database import Database, bounds_of
+from wasmllm.capabilities.state.remote import Loan
+from wasmllm.ledger import Account
 from wasmllm.sandbox import Guest
+from wasmllm.sql.pool import Pool
 
 
 def _configure(app: AppContext) -> Prepare:
     opened = {}
     for (kind, label), path in app.state_files.items():
-        database = Database(path, app.limits, key_value.SCHEMA if kind == "key_value_store" else "")
+        database = Database(path, key_value.SCHEMA if kind == "key_value_store" else "")
         opened[kind, label] = app.resources.enter_context(closing(database))
+    pool = app.resources.enter_context(closing(Pool(bounds_of(app.limits))))
+    temporary_files = Account(app.limits.database_mib << 20)
 
     def prepare(guest: Guest, grants: Grants) -> None:
         stores = {label: opened["key_value_store", label] for label in grants.key_value_stores}
@@ -20,7 +25,10 @@ def _configure(app: AppContext) -> Prepare:
         keys = guest.provide(key_value.KeyValue(guest, stores))
         guest.provide(key_value.StreamingKeyValue(keys))
         guest.provide(key_value.NumberedKeyValue(guest, keys))
-        guest.provide(sqlite.NumberedSqlite(guest.provide(sqlite.Sqlite(guest, databases))))
+        sql = guest.provide(
+            sqlite.Sqlite(guest, databases, lambda: Loan(guest, pool, temporary_files))
+        )
+        guest.provide(sqlite.NumberedSqlite(sql))
 
     return prepare
 

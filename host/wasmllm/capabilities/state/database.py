@@ -1,60 +1,50 @@
-"""A SQLite file, and one guest's connection to it within the guest's limits."""
+"""A SQLite file, and one guest's connection to it, which takes turns with the others to write."""
 
 import random
-import sqlite3
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import apsw
+
+from wasmllm.capabilities.state.remote import RemoteConnection
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
 from wasmllm.sandbox import Guest, Items
+from wasmllm.sql.connection import CACHE_KIB, Bounds, Busy, Connection, StateError, Table, connect
 
-LOCK_PATIENCE_SECONDS = 30.0
-
-_CACHE_KIB = 512
-_VALUE_BYTES = 32
-"""What a value costs in a result, beside its contents."""
-
-Row = tuple[Any, ...]
+LOCK_PATIENCE_SECONDS = 30
 
 
-class StateError(Exception):
-    """A statement failed. The message goes to the guest."""
-
-
-class Full(StateError):
-    """The file has reached its limit, or its disk has."""
+def bounds_of(limits: Limits) -> Bounds:
+    return Bounds(limits.host_memory_mib, limits.database_mib)
 
 
 class Database:
     """Held open while its app is: the last connection to close would rewrite the file."""
 
-    def __init__(self, path: Path, limits: Limits, schema: str = "") -> None:
+    def __init__(self, path: Path, schema: str = "") -> None:
         self.path = path
+        self.writer: Session | None = None
+        """The session that keeps it locked between statements."""
         self.waiting: list[Guest] = []
         """Those that found it locked, in order. A session that lets go of it wakes the first."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._anchor = sqlite3.connect(
-                path, LOCK_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
-            )
-        except (OSError, sqlite3.Error) as error:
+            self._anchor = connect(path)
+        except (OSError, apsw.Error) as error:
             raise _unusable(path, error) from None
         try:
-            # SQLite can bound only the whole process. Without this, one wide row could take all.
-            self._anchor.execute(
-                f"PRAGMA hard_heap_limit = {max(limits.host_memory_mib, 128) << 23}"
-            )
-            with suppress(sqlite3.OperationalError):  # A read-only file can still be read.
-                self._anchor.execute("PRAGMA journal_mode = WAL")
-            self._anchor.execute(schema)
-            self._anchor.execute("SELECT count(*) FROM sqlite_master").fetchall()
-        except sqlite3.Error as error:
+            self._anchor.set_busy_timeout(LOCK_PATIENCE_SECONDS * 1000)
+            # A read-only file can still be read.
+            with suppress(apsw.ReadOnlyError, apsw.BusyError, apsw.CantOpenError):
+                self._anchor.pragma("journal_mode", "WAL")
+            self._anchor.execute(f"{schema}; SELECT count(*) FROM sqlite_master").fetchall()
+            self._anchor.pragma("writable_schema", "RESET")  # Frees the schema, which may be large.
+        except (apsw.Error, ValueError) as error:
             self._anchor.close()
             raise _unusable(path, error) from None
 
@@ -63,49 +53,34 @@ class Database:
 
 
 class Session:
-    """Never pooled, so no transaction, temporary table or setting passes to the next request."""
+    """Never pooled, so no transaction, temporary table or setting passes to the next request.
 
-    def __init__(self, database: Database, guest: Guest) -> None:
-        self._guest = guest
-        self._waiting = database.waiting
-        # SQLite and Python each hold a copy, and Python's objects outweigh a small value.
-        self._max_bytes = min(guest.limits.host_memory_mib << 17, 1 << 29)
-        self._closing = threading.Lock()
-        self._closed = False
-        try:
-            # No time-out: SQLite's own wait for a lock cannot be cut short.
-            self.connection = sqlite3.connect(
-                database.path, 0, isolation_level=None, check_same_thread=False
-            )
-        except sqlite3.Error as error:
-            raise StateError(str(error)) from None
-        self._cache = guest.charge(_CACHE_KIB << 10)
-        try:
-            self._configure()
-        except BaseException:
-            self.close()
-            raise
+    Without a `connection` it makes one in this process, which is only for the host's own SQL.
+    """
 
-    def execute(
-        self, statement: str, parameters: Sequence[Any] = ()
-    ) -> tuple[list[str], list[Row]]:
-        """The names of the columns, and the rows. Waits its turn while another session writes."""
+    def __init__(
+        self, database: Database, guest: Guest, connection: RemoteConnection | None = None
+    ) -> None:
+        self._database, self._guest = database, guest
+        self.bounds = bounds_of(guest.limits)
+        self._cache = guest.charge(CACHE_KIB << 10)
+        self._connection = connection or Connection(database.path, self.bounds)
+
+    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
+        """Waits its turn while another session writes."""
         patience, pause = time.monotonic() + LOCK_PATIENCE_SECONDS, 0.001
-        while True:
-            self._guest.check()
-            try:
-                result = self._attempt(statement, parameters)
-                if not self.connection.in_transaction:
-                    self._wake_next()
-                return result
-            except (sqlite3.Error, MemoryError, OverflowError, ValueError) as error:
+        try:
+            while True:
                 self._guest.check()
-                code = getattr(error, "sqlite_errorcode", None)
-                busy = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_BUSY_RECOVERY)
-                if not busy or time.monotonic() > patience:
-                    raise self._failure(error, code) from None
-            self._wait_in_line(random.uniform(0, pause))
-            pause = min(2 * pause, 0.05)
+                try:
+                    return self._connection.execute(statement, parameters)
+                except Busy:
+                    if time.monotonic() >= patience:
+                        raise
+                self._wait_in_line(patience, random.uniform(0, pause))
+                pause = min(2 * pause, 0.05)
+        finally:
+            self._note_lock()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -113,104 +88,45 @@ class Session:
         try:
             yield
             self.execute("COMMIT")
-        finally:
-            self.connection.rollback()
-
-    def measure(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise self._too_large()
+        except BaseException:
+            with suppress(StateError):  # Some failures have rolled it back already.
+                self._connection.execute("ROLLBACK")
+            self._note_lock()
+            raise
 
     def stream(self, items: Sequence[Any], objects: Iterable[object]) -> Items:
         """A result that the guest reads later, and whose `objects` it is charged for until then."""
         return Items(items, self._guest.charge(sum(8 + sys.getsizeof(x) for x in objects)))
 
-    def interrupt(self) -> None:
-        """From any thread."""
-        with self._closing:
-            if not self._closed:
-                self.connection.interrupt()
-
     def close(self) -> None:
         """Rolls back what was not committed."""
-        with self._closing:
-            if not self._closed:
-                self._closed = True
-                self.connection.close()
-                self._cache.close()
-        self._wake_next()
+        self._connection.close()
+        self._cache.close()
+        self._note_lock()
 
-    def _wait_in_line(self, seconds: float) -> None:
-        """The time limit is for a lock held elsewhere, as by another process: that wakes nobody."""
-        guest = self._guest
-        self._waiting.append(guest)
+    def _wait_in_line(self, patience: float, pause: float) -> None:
+        """Only a lock that no session owns up to is tried again unasked: another process's, or
+        that of a statement which is still running.
+        """
+        guest, waiting = self._guest, self._database.waiting
+        waiting.append(guest)
         try:
-            guest.wait(lambda: guest not in self._waiting, time.monotonic() + seconds)
+            until = patience if self._database.writer else time.monotonic() + pause
+            guest.wait(lambda: guest not in waiting, until)
         finally:
             with suppress(ValueError):
-                self._waiting.remove(guest)
+                waiting.remove(guest)
 
-    def _wake_next(self) -> None:
-        with suppress(IndexError):
-            self._waiting.pop(0).wake()
-
-    def _configure(self) -> None:
-        self.connection.text_factory = lambda data: data.decode(errors="replace")
-        self.connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, self._max_bytes)
-        [(page_bytes,)] = self.execute("PRAGMA page_size")[1]
-        pages = min((self._guest.limits.database_mib << 20) // page_bytes, (1 << 31) - 1)
-        for setting in (
-            "synchronous = FULL",
-            "foreign_keys = ON",  # As in Spin's build of SQLite.
-            f"cache_size = -{_CACHE_KIB}",
-            f"max_page_count = {pages}",
-        ):
-            self.execute(f"PRAGMA {setting}")
-
-    def _attempt(self, statement: str, parameters: Sequence[Any]) -> tuple[list[str], list[Row]]:
-        bound: Any = parameters
-        if parameters and "?" not in statement:
-            # Guests fill `$1` and `:name` by position, which newer Pythons refuse. A mapping is
-            # asked for the names in that same order.
-            bound = _InOrder(parameters)
-        with closing(self.connection.execute(statement, bound)) as cursor:
-            columns = [column[0] for column in cursor.description or ()]
-            rows, size = [], 0
-            for row in cursor:
-                size += size_of(row)
-                self.measure(size)
-                rows.append(row)
-        return columns, rows
-
-    def _failure(self, error: Exception, code: int | None) -> StateError:
-        if code == sqlite3.SQLITE_FULL:
-            limit = self._guest.limits.database_mib
-            return Full(f"the disk is full, or the file has {limit} MiB (limits.database_mib)")
-        if code == sqlite3.SQLITE_TOOBIG or isinstance(error, MemoryError | OverflowError):
-            return self._too_large()
-        if code == sqlite3.SQLITE_AUTH:
-            return StateError(f"{error}: ATTACH, and pragmas that reach the host, are denied")
-        return StateError(str(error))
-
-    def _too_large(self) -> StateError:
-        return StateError(
-            f"a value or a result is over {self._max_bytes / (1 << 20):g} MiB; ask for less at a "
-            "time, or raise `limits.host_memory_mib`, of which it may take an eighth"
-        )
-
-
-class _InOrder(dict[str, Any]):
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._values = iter(values)
-
-    def __missing__(self, name: str) -> Any:
-        for value in self._values:
-            return value
-        raise KeyError(name)
-
-
-def size_of(row: Row) -> int:
-    lengths = (len(value) for value in row if isinstance(value, str | bytes))
-    return _VALUE_BYTES * len(row) + sum(lengths)
+    def _note_lock(self) -> None:
+        database = self._database
+        if self._connection.is_writing:
+            database.writer = self
+            return
+        if database.writer is self:
+            database.writer = None
+        if database.writer is None:
+            with suppress(IndexError):
+                database.waiting.pop(0).wake()
 
 
 def _unusable(path: Path, error: Exception) -> ConfigError:

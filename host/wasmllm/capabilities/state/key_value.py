@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wasmllm.capabilities.state.database import Database, Session, StateError, size_of
+from wasmllm.capabilities.state.database import Database, Session
 from wasmllm.capabilities.state.labels import Labels
 from wasmllm.sandbox import Err, Guest, Interface, Items, Pending, Variant
+from wasmllm.sql.connection import StateError, size_of
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS spin_key_value (
     store TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (store, key)
@@ -113,7 +114,7 @@ class KeyValue:
         entries, size = [], 0
         for key in keys:
             entries.append((key, store.get(key)))
-            store.session.measure(size := size + size_of(entries[-1]))
+            store.session.bounds.measure(size := size + size_of(entries[-1]))
         return entries
 
     def set_many(self, store: Store, entries: Iterable[tuple[str, bytes]]) -> None:

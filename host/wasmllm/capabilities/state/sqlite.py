@@ -1,37 +1,16 @@
 """Spin's `sqlite` interface in its four versions, which run a guest's own SQL."""
 
 import itertools
-import sqlite3
-import sys
-import threading
-import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wasmllm.capabilities.state.database import Database, Full, Row, Session, StateError
+from wasmllm.capabilities.state.database import Database, Session
 from wasmllm.capabilities.state.labels import Labels
-from wasmllm.sandbox import Err, Guest, Interface, Interrupted, Pending, Variant
+from wasmllm.capabilities.state.remote import Loan
+from wasmllm.sandbox import Err, Guest, Interface, Pending, Variant
+from wasmllm.sql.connection import Full, Row, StateError
 
 _CASES = {int: "integer", float: "real", str: "text", bytes: "blob", type(None): "null"}
-_DENIED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
-"""Each can make SQLite run native code of the caller's choosing."""
-_ALLOWED_PRAGMAS = frozenset(
-    """
-    application_id auto_vacuum case_sensitive_like collation_list data_version defer_foreign_keys
-    encoding foreign_key_check foreign_key_list foreign_keys freelist_count function_list
-    ignore_check_constraints incremental_vacuum index_info index_list index_xinfo integrity_check
-    legacy_alter_table module_list optimize page_count query_only quick_check recursive_triggers
-    secure_delete table_info table_list table_xinfo user_version wal_checkpoint
-    """.split()  # noqa: SIM905
-)
-_HOSTS_PRAGMAS = frozenset(
-    """
-    busy_timeout cache_size journal_mode journal_size_limit locking_mode max_page_count mmap_size
-    page_size synchronous temp_store wal_autocheckpoint
-    """.split()  # noqa: SIM905
-)
-"""Apps set these out of habit. They can be read, and setting them does nothing."""
 
 
 class _Results(Sequence[Any]):
@@ -75,23 +54,25 @@ class Connection:
 
 
 class Sqlite:
-    def __init__(self, guest: Guest, databases: Mapping[str, Database]) -> None:
+    def __init__(
+        self, guest: Guest, databases: Mapping[str, Database], borrow: Callable[[], Loan]
+    ) -> None:
         self._guest = guest
         self._labels = Labels(guest, "sqlite_databases", databases)
-        self._watchdog: _Watchdog | None = None
+        self._borrow = borrow
+        self._loan: Loan | None = None
 
     def connection_open(self, label: str) -> Connection:
-        session = Session(self._labels.require(label), self._guest)
-        session.connection.set_authorizer(_authorize)
-        session.connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, 4096)
-        if sys.version_info >= (3, 12):
-            session.connection.setconfig(sqlite3.SQLITE_DBCONFIG_DEFENSIVE)
-        if self._watchdog is None:
-            self._watchdog = self._guest.provide(_Watchdog(self._guest))
-        self._watchdog.watch(session)
-        return Connection(session)
+        database = self._labels.require(label)
+        if self._loan is None or self._loan.has_ended:
+            self._loan = self._borrow()
+        return Connection(Session(database, self._guest, self._loan.connect(database.path)))
 
     connection_open_async = connection_open
+
+    def close(self) -> None:
+        if self._loan:
+            self._loan.close()
 
 
 class NumberedSqlite:
@@ -116,51 +97,6 @@ class NumberedSqlite:
         for each in list(self._connections) if number is None else [number]:
             if connection := self._connections.pop(each, None):
                 connection.close()
-
-
-class _Watchdog:
-    """Stops a guest's statement when the guest's time is up, or its client has left.
-
-    A progress handler would take the GIL all through a query, and still miss a run of slow steps.
-    """
-
-    def __init__(self, guest: Guest) -> None:
-        self._guest = guest
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self._ended = threading.Event()
-        threading.Thread(target=self._run, name="wasmllm-sql-watchdog", daemon=True).start()
-
-    def watch(self, session: Session) -> None:
-        with self._lock:
-            self._sessions.add(session)
-
-    def close(self) -> None:
-        self._ended.set()
-        self._guest.wake()
-
-    def _run(self) -> None:
-        with suppress(Interrupted):
-            self._guest.wait(self._ended.is_set)
-        # Again and again, since an interrupt just before a statement begins is lost.
-        while not self._ended.is_set():
-            with self._lock:
-                for session in self._sessions:
-                    session.interrupt()
-            self._ended.wait(0.05)
-
-
-def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
-    if action == sqlite3.SQLITE_ATTACH:
-        # VACUUM attaches a nameless temporary file. VACUUM INTO names one, and is denied here too.
-        return sqlite3.SQLITE_OK if first == "" else sqlite3.SQLITE_DENY
-    if action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _DENIED_FUNCTIONS:
-        return sqlite3.SQLITE_DENY
-    if action == sqlite3.SQLITE_PRAGMA and (name := str(first).lower()) not in _ALLOWED_PRAGMAS:
-        if name not in _HOSTS_PRAGMAS:
-            return sqlite3.SQLITE_DENY
-        return sqlite3.SQLITE_OK if second is None else sqlite3.SQLITE_IGNORE
-    return sqlite3.SQLITE_OK
 
 
 def _error(error: StateError) -> Variant:

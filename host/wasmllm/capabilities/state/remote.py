@@ -1,0 +1,133 @@
+"""A guest's SQL, run in a worker that it has to itself, and charged to its tenant."""
+
+import itertools
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from wasmllm.ledger import Account, Charge
+from wasmllm.sandbox import Guest
+from wasmllm.sql import messages
+from wasmllm.sql.connection import StateError, Table
+from wasmllm.sql.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+_WORKER_BYTES = 3 << 20
+"""What a worker does not share with the process that forked it, before it runs any SQL."""
+
+
+class Loan:
+    """A worker, from a guest's first connection to its end. `disk` holds temporary files."""
+
+    def __init__(self, guest: Guest, pool: Pool, disk: Account) -> None:
+        self._guest, self._pool = guest, pool
+        self._worker = pool.borrow()
+        self._process = Charge(guest.ledger.memory, _WORKER_BYTES)
+        self._heap = guest.charge()
+        self._disk = Charge(disk)
+        self._numbers = itertools.count()
+        self._open: set[int] = set()
+        self._has_warned = False
+        self.has_ended = False
+
+    def connect(self, path: Path) -> "RemoteConnection":
+        self._open.add(number := next(self._numbers))
+        return RemoteConnection(self, number, os.fsencode(path))
+
+    def execute(
+        self, number: int, path: bytes, statement: str, parameters: Sequence[Any]
+    ) -> messages.Executed:
+        if self.has_ended:
+            raise StateError("the connection was lost, and rolled back; open it again")
+        room = self._heap.size + self._guest.spare_memory()
+        command = messages.Execute(number, path, statement, list(parameters), room)
+        try:
+            with self._guest.on_cancel(self._worker.kill):
+                report = self._await(command)
+            self._guest.check()  # A kill that is on its way must not find the worker lent again.
+        except BaseException as error:
+            self._worker.kill()
+            self.close()
+            if not isinstance(error, OSError | EOFError):
+                raise
+            self._guest.check()
+            logger.warning("the process that ran the SQL of %s crashed", self._guest.name)
+            raise StateError(
+                "the process that ran the statement crashed, and what was not committed is rolled "
+                "back; open the database again"
+            ) from None
+        self._worker.peak_heap_bytes = report.peak_heap_bytes
+        self._disk.resize(min(self._disk.size, report.temporary_bytes))
+        self._heap.resize(min(room, report.heap_bytes))
+        if report.failure and report.failure[0] == "full" and not self._has_warned:
+            self._has_warned = True  # The guest's error has no room for the cause.
+            logger.warning("a write of %s failed: %s", self._guest.name, report.failure[1])
+        return report
+
+    def disconnect(self, number: int) -> None:
+        if number in self._open and not self.has_ended:
+            self._open.remove(number)
+            try:
+                self._worker.channel.socket.settimeout(0)
+                self._worker.channel.send(messages.Close(number))
+            except OSError:
+                self._worker.kill()
+
+    def close(self) -> None:
+        if not self.has_ended:
+            for number in list(self._open):
+                self.disconnect(number)
+            self.has_ended = True
+            self._pool.give_back(self._worker)
+            for charge in (self._process, self._heap, self._disk):
+                charge.close()
+
+    def _await(self, command: messages.Execute) -> messages.Executed:
+        """All of a guest's SQL runs while its thread waits here, in the process `_worker.pid`.
+
+        So this is where SQL yields the processor: stopping and continuing that process pauses a
+        statement at any point. A stopped worker must be continued before it can be killed.
+        """
+        channel = self._worker.channel
+        answer: messages.Command | None = command
+        while True:
+            # A time-out of zero would mean something else.
+            channel.socket.settimeout(self._guest.remaining() + 0.001)
+            if answer:
+                channel.send(answer)
+            answer = None
+            match channel.receive():
+                case messages.Started(pid):
+                    self._worker.pid = pid
+                case messages.WantsDisk(size):
+                    with suppress(OverflowError):
+                        self._disk.resize(max(0, size))
+                    answer = messages.Verdict(self._disk.size == size)
+                case messages.Executed() as report:
+                    return report
+
+
+class RemoteConnection:
+    def __init__(self, loan: Loan, number: int, path: bytes) -> None:
+        self._loan, self._number, self._path = loan, number, path
+        self._was_writing = False
+
+    @property
+    def is_writing(self) -> bool:
+        return self._was_writing and not self._loan.has_ended
+
+    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
+        report = self._loan.execute(self._number, self._path, statement, parameters)
+        self._was_writing = report.is_writing
+        if report.failure:
+            kind, message = report.failure
+            raise messages.FAILURES[kind](message)
+        return report.columns, report.rows
+
+    def close(self) -> None:
+        self._was_writing = False
+        self._loan.disconnect(self._number)

@@ -1,0 +1,217 @@
+"""One connection to a SQLite file, which bounds its results, its file and that file's log."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote_from_bytes
+
+import apsw
+
+CACHE_KIB = 512
+
+_VALUE_BYTES = 32
+"""What a value costs in a result, beside its contents."""
+_KEPT_LOG_BYTES = 8 << 20
+_READERS_MILLISECONDS = 250
+"""How long a full log waits for the readers that keep it from being emptied."""
+_MESSAGE_CHARACTERS = 4096
+
+Row = tuple[Any, ...]
+Table = tuple[list[str], list[Row]]
+"""The names of the columns, and the rows."""
+
+
+class StateError(Exception):
+    """A statement failed. The message goes to the guest."""
+
+
+class Full(StateError):
+    """The file has reached its limit, or its disk has."""
+
+
+class Busy(StateError):
+    """Another connection is writing. The same statement may be tried again."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The keys of `[limits]` that concern SQL."""
+
+    host_memory_mib: int
+    database_mib: int
+
+    @property
+    def result_bytes(self) -> int:
+        """SQLite and Python each hold a copy, and Python's objects outweigh a small value."""
+        return min(self.host_memory_mib << 17, 1 << 29)
+
+    def measure(self, size: int) -> None:
+        if size > self.result_bytes:
+            raise self.too_large()
+
+    def too_large(self) -> StateError:
+        return StateError(
+            f"a statement, a value or a result is over {self.result_bytes / (1 << 20):g} MiB; ask "
+            "for less at a time, or raise `limits.host_memory_mib`, of which it may take an eighth"
+        )
+
+
+def connect(path: Path) -> apsw.Connection:
+    """With no limits, and no wait for a lock: SQLite's own cannot be cut short."""
+    # As a URI, since a path need not be UTF-8.
+    name = f"file://{quote_from_bytes(bytes(path.absolute()))}"
+    flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
+    connection = apsw.Connection(name, flags, statementcachesize=32)
+    connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)  # As in Spin's build of SQLite.
+    return connection
+
+
+class Connection:
+    """The file is opened by the first statement, so that only `execute` ever fails."""
+
+    def __init__(self, path: Path, bounds: Bounds) -> None:
+        self._path, self._bounds = path, bounds
+        self._log = Path(f"{path}-wal")
+        self._opened: apsw.Connection | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether it holds the file's one lock for writing."""
+        return self._opened is not None and self._opened.txn_state("main") == apsw.SQLITE_TXN_WRITE
+
+    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
+        try:
+            if self._opened is None:
+                self._opened = self._open()
+            return self._run(self._opened, statement, parameters)
+        except (apsw.Error, MemoryError, OverflowError, ValueError) as error:
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        """Rolls back what was not committed."""
+        if self._opened is not None:
+            self._opened.close(force=True)
+            self._opened = None
+
+    def _configure(self, connection: apsw.Connection) -> None:
+        connection.limit(apsw.SQLITE_LIMIT_LENGTH, self._bounds.result_bytes)
+        file_bytes = self._bounds.database_mib << 20
+        pages = min(file_bytes // connection.pragma("page_size"), (1 << 31) - 1)
+        connection.execute(
+            f"PRAGMA synchronous = FULL; PRAGMA cache_size = -{CACHE_KIB};"
+            f"PRAGMA max_page_count = {pages};"
+            f"PRAGMA journal_size_limit = {min(file_bytes, _KEPT_LOG_BYTES)}"
+        ).fetchall()
+
+    def _open(self) -> apsw.Connection:
+        connection = connect(self._path)
+        try:
+            self._configure(connection)
+        except BaseException:
+            connection.close(force=True)
+            raise
+        return connection
+
+    def _run(self, connection: apsw.Connection, statement: str, parameters: Sequence[Any]) -> Table:
+        columns: list[str] | None = None
+
+        def admit(cursor: apsw.Cursor, prepared: str, _: object) -> bool:
+            """Called for each statement of the text, once it is compiled and before it runs."""
+            nonlocal columns
+            if columns is None:
+                if not _is_blank(statement, len(prepared)):
+                    raise StateError("the text holds more than one statement; send one at a time")
+                if (wanted := cursor.bindings_count) != len(parameters):
+                    raise StateError(f"it takes {wanted} parameters, and got {len(parameters)}")
+                if not cursor.is_readonly or connection.in_transaction:
+                    self._bound_log(connection, writes=not cursor.is_readonly)
+                columns = [name for name, _ in cursor.get_description()]
+            return True
+
+        if "\0" in statement:
+            raise StateError("the statement holds a NUL character; pass that text as a parameter")
+        cursor = connection.cursor()
+        cursor.exec_trace = admit
+        rows: list[Row] = []
+        try:
+            size = 0
+            for row in cursor.execute(statement, parameters):
+                if not rows:
+                    # It was compiled again if another connection had changed a table. apsw keeps
+                    # each form of description once it is made, so this asks for the other.
+                    columns = [column[0] for column in cursor.description]
+                size += size_of(row)
+                self._bounds.measure(size)
+                rows.append(row)
+        finally:
+            cursor.close(force=True)
+        self._bounds.measure(size_of(tuple(columns or ())))
+        return columns or [], rows
+
+    def _bound_log(self, connection: apsw.Connection, writes: bool) -> None:
+        """No write begins on a full log, and one transaction adds at most the file's size to it.
+
+        SQLite empties the log by itself, but never past the oldest reader, and only on a commit.
+        """
+        state = connection.txn_state("main")
+        if state == apsw.SQLITE_TXN_WRITE or self._log_bytes() <= self._bounds.database_mib << 20:
+            return
+        connection.set_busy_timeout(_READERS_MILLISECONDS if writes else 0)
+        try:
+            with suppress(apsw.BusyError, apsw.LockedError):
+                connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
+                return
+        finally:
+            connection.set_busy_timeout(0)
+        if writes:
+            raise StateError(
+                f"the write-ahead log has {self._bounds.database_mib} MiB, and cannot be emptied "
+                "while an older transaction is open; end that one, or raise `limits.database_mib`"
+            )
+
+    def _log_bytes(self) -> int:
+        try:
+            return self._log.stat().st_size
+        except OSError:
+            return 0
+
+    def _failure(self, error: Exception) -> StateError:
+        match error:
+            # A transaction that has read an older state can never write.
+            case apsw.BusyError() if error.extendedresult != apsw.SQLITE_BUSY_SNAPSHOT:
+                return Busy(str(error))
+            case apsw.FullError():
+                limit = self._bounds.database_mib
+                return Full(f"the disk is full, or the file has {limit} MiB (limits.database_mib)")
+            case apsw.TooBigError() | OverflowError():
+                return self._bounds.too_large()
+            case apsw.NoMemError() | MemoryError():
+                return StateError(
+                    f"out of memory: SQL has what is left of {self._bounds.host_memory_mib} MiB, "
+                    f"and no result may be over {self._bounds.result_bytes / (1 << 20):g} MiB; "
+                    "ask for less at a time, or raise `limits.host_memory_mib`"
+                )
+            case apsw.AuthError():
+                return StateError(f"{error}: ATTACH, and pragmas that reach the host, are denied")
+        return StateError(str(error)[:_MESSAGE_CHARACTERS])
+
+
+def size_of(row: Row) -> int:
+    lengths = (len(value) for value in row if isinstance(value, str | bytes))
+    return _VALUE_BYTES * len(row) + sum(lengths)
+
+
+def _is_blank(text: str, start: int) -> bool:
+    """Whether nothing but spaces, semicolons and comments stands from `start` on."""
+    while start < len(text):
+        if text[start] in " \t\n\f\r;":
+            start += 1
+            continue
+        if not (closer := {"--": "\n", "/*": "*/"}.get(text[start : start + 2])):
+            return False
+        if (end := text.find(closer, start + 2)) < 0:
+            break
+        start = end + len(closer)
+    return True

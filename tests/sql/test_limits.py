@@ -1,0 +1,273 @@
+"""Whatever SQL costs is bounded, charged to the app that ran it, and ends with its request."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import apsw
+import psutil
+import pytest
+
+from tests.support.guests import ROOT
+from tests.support.server import eventually
+from wasmllm.sandbox import Interrupted
+from wasmllm.sql.connection import StateError
+from wasmllm.sql.pool import IDLE_WORKERS
+
+MIB = 1 << 20
+NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n %s)"
+ENDLESS = NUMBERS % ""
+LONG = "printf('%.*c', 4000000, 'a')"
+UNSTOPPABLE = [
+    f"{ENDLESS} SELECT count(*) FROM n",
+    # Each is one step of hours, which no interrupt or progress handler would reach.
+    f"SELECT instr({LONG} || {LONG}, {LONG} || 'b')",
+    f"SELECT trim({LONG}, printf('%.*c', 400000, 'b') || 'a')",
+]
+
+
+def rows(count, size):
+    return f"{NUMBERS % f'LIMIT {count}'} SELECT i, randomblob({size}) AS data FROM n"
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def temporary_bytes(process):
+    files = [f"/proc/{process.pid}/fd/{each}" for each in os.listdir(f"/proc/{process.pid}/fd")]  # noqa: PTH208
+    return sum(status.st_size for status in map(os.stat, files) if not status.st_nlink)
+
+
+@pytest.mark.parametrize("statement", UNSTOPPABLE)
+def test_a_statement_ends_with_its_request(open_app, statement):
+    app = open_app()
+    sql = app.connect()
+    sql("CREATE TABLE t (a)"), sql("BEGIN"), sql("INSERT INTO t VALUES (1)")
+    process = sql.process()
+    idle = process.cpu_times().user
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(sql, statement)
+        eventually(lambda: running.done() or process.cpu_times().user > idle + 0.1)
+        sql.guest.cancel("the client left")
+        with pytest.raises(Interrupted, match="the client left"):
+            running.result()
+    eventually(lambda: is_gone(process))
+    assert app.connect()("INSERT INTO t VALUES (2) RETURNING rowid") == [(1,)]
+    with pytest.raises(Interrupted, match="request_timeout_seconds"):
+        app.connect(app.guest(timeout=0.1))(statement)
+
+
+def test_no_worker_outlives_a_host_that_is_killed(tmp_path):
+    program = f"""
+import contextlib, pathlib
+from tests.sql.conftest import App
+sql = App(pathlib.Path({str(tmp_path)!r}), contextlib.ExitStack()).connect()
+print(sql.process().pid, flush=True)
+sql({UNSTOPPABLE[1]!r})
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=-1) as host:
+        worker = psutil.Process(int(host.stdout.readline()))
+        parent = worker.parent()
+        eventually(lambda: worker.cpu_times().user > 0.1)
+        host.kill()
+    eventually(lambda: is_gone(worker) and is_gone(parent))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "SELECT " + ", ".join(["randomblob(1900000)"] * 50),
+        "SELECT " + ", ".join(["zeroblob(1900000)"] * 2000),
+        "SELECT " + ", ".join(f"max(randomblob(1900000 + {i})) IS NULL" for i in range(50)),
+        # Compiling it copies the first subquery 2 ** 30 times.
+        "WITH v0(a) AS (SELECT 1), "
+        + ", ".join(f"v{i + 1}(a) AS (SELECT a + a FROM v{i})" for i in range(30))
+        + " SELECT a FROM v30",
+        f"{ENDLESS} SELECT json_group_array(i) FROM n",
+        f"{ENDLESS} SELECT median(i) FROM n",
+        f"SELECT 1 /* {'x' * 3_000_000} */",
+    ],
+    ids=["wide", "zeros", "aggregates", "subqueries", "json", "median", "text"],
+)
+def test_memory_is_refused_to_the_guest_that_wants_too_much(open_app, statement):
+    app = open_app(host_memory_mib=16)
+    sql, beside = app.connect(), app.connect()
+    with pytest.raises(StateError, match=r"limits\.host_memory_mib"):
+        sql(statement)
+    status = open(f"/proc/{sql.process().pid}/status").read()  # noqa: PTH123, SIM115
+    assert int(status.partition("VmHWM:")[2].split()[0]) << 10 < 100 * MIB
+    assert sql("SELECT length(randomblob(1900000))") == beside("SELECT 1900000")
+
+
+def test_what_sql_keeps_is_on_the_ledger_and_takes_nothing_from_others(open_app):
+    app, neighbour = open_app(host_memory_mib=16), open_app("b", host_memory_mib=16)
+    guest = app.guest()
+    connections = [app.connect(guest) for _ in range(4)]
+    for number in range(40):
+        connections[number % 4](f"SELECT length('{number}{'x' * 1_000_000}')")
+    assert app.ledger.memory.held < 8 * MIB
+
+    def hoard():
+        for number in range(100):
+            connections[0](f"CREATE TEMP VIEW v{number} AS SELECT '{'x' * 500_000}'")
+
+    with pytest.raises(StateError, match=r"limits\.host_memory_mib"):
+        hoard()
+    assert 12 * MIB < app.ledger.memory.held < 20 * MIB
+    for each in (app, neighbour):
+        each.store().set("key", bytes(1_900_000))
+        assert each.connect()("SELECT length(randomblob(1900000))") == [(1_900_000,)]
+    app.stack.close()
+    assert app.ledger.memory.held == 0
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"CREATE TEMP TABLE t AS {rows(1000, 100_000)}",
+        f"CREATE TABLE attached.t AS {rows(1000, 100_000)}",
+        f"{rows(1000, 100_000)} ORDER BY data",
+        f"SELECT count(DISTINCT data) FROM ({rows(1000, 100_000)})",
+        f"WITH m AS MATERIALIZED ({rows(1000, 100_000)}) SELECT max(length(data)) FROM m",
+        f"SELECT max(c) FROM (SELECT count(*) OVER () c, data FROM ({rows(1000, 100_000)}) "
+        "ORDER BY data)",
+    ],
+    ids=["table", "attached", "sort", "distinct", "materialized", "window"],
+)
+def test_temporary_files_are_bounded(open_app, statement):
+    app = open_app(database_mib=8)
+    sql = app.connect()
+    sql("ATTACH '' AS attached")
+    with pytest.raises(StateError, match=r"temporary .* over 8 MiB.*limits\.database_mib"):
+        sql(statement)
+    assert temporary_bytes(sql.process()) <= 8 * MIB
+    sql.connection.close()
+    sql = app.connect(sql.guest)
+    assert sql(f"SELECT count(DISTINCT data) FROM ({rows(50, 100_000)})") == [(50,)]
+
+
+def test_an_apps_requests_share_its_room_for_temporary_files(open_app):
+    app, neighbour = open_app(database_mib=8), open_app("b", database_mib=8)
+    fill = f"CREATE TEMP TABLE t AS {rows(60, 100_000)}"
+    first, second = app.connect(), app.connect()
+    first(fill)
+    with pytest.raises(StateError, match="temporary"):
+        second(fill)
+    neighbour.connect()(fill)
+    first.guest.close()
+    second(fill)
+
+
+def test_a_file_that_is_nearly_full_can_be_indexed_and_vacuumed(open_app, caplog):
+    sql = open_app(database_mib=8).connect()
+    sql(f"CREATE TABLE t AS {rows(70, 100_000)}")
+    for statement in ("CREATE INDEX i ON t (i)", "VACUUM", "VACUUM", "UPDATE t SET i = -i"):
+        sql(statement)
+    with pytest.raises(StateError, match=r"limits\.database_mib"):
+        sql("INSERT INTO t SELECT * FROM t")
+    assert "a write of a failed" in caplog.text
+    assert sql("SELECT count(*), min(i) FROM t") == [(70, -70)]
+
+
+@pytest.mark.parametrize("opening", [(), ("BEGIN", "SELECT count(*) FROM t")])
+def test_the_log_is_bounded_beside_a_reader_and_recovers(open_app, opening):
+    app = open_app(database_mib=4)
+    writer, reader = app.connect(), app.connect()
+    writer(f"CREATE TABLE t AS {rows(10, 100_000)}")
+    reader("BEGIN"), reader("SELECT count(*) FROM t")
+
+    def update(times):
+        for _ in range(times):
+            try:
+                for statement in (*opening, "UPDATE t SET data = randomblob(100000)"):
+                    writer(statement)
+            finally:
+                if opening:
+                    writer("COMMIT")
+
+    with pytest.raises(StateError, match=r"log has 4 MiB.*limits\.database_mib"):
+        update(50)
+    assert app.file.with_name("rows.db-wal").stat().st_size < 8 * MIB
+    assert writer("SELECT count(*) FROM t") == [(10,)]
+    reader("COMMIT")
+    update(10)
+
+
+def test_the_log_of_a_store_is_bounded_too(open_app):
+    app = open_app(database_mib=4)
+    store = app.store()
+    reading = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('BEGIN'); "
+    reading += "print(c.execute('SELECT * FROM spin_key_value').fetchall(), flush=True); input()"
+    command = [sys.executable, "-c", reading, app.store_file]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as backup:
+        backup.stdout.readline()
+        with pytest.raises(StateError, match="log has 4 MiB"):
+            [store.set("key", os.urandom(MIB)) for _ in range(20)]
+        backup.communicate(b"\n")
+    store.set("key", b"again")
+
+
+def test_a_writer_is_woken_when_its_turn_comes(open_app, monkeypatch):
+    app = open_app()
+    first, second = app.connect(), app.connect()
+    first("CREATE TABLE t (a)"), first("BEGIN IMMEDIATE")
+    connection, attempts = second.connection._session._connection, []
+    execute = connection.execute
+    monkeypatch.setattr(connection, "execute", lambda *x: attempts.append(x) or execute(*x))
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(second, "INSERT INTO t VALUES (2)")
+        eventually(lambda: first.connection._session._database.waiting)
+        first(f"INSERT INTO t {NUMBERS % 'LIMIT 500000'} SELECT min(i) FROM n"), first("COMMIT")
+        waiting.result()
+    assert (first("SELECT a FROM t"), len(attempts)) == ([(1,), (2,)], 2)
+
+
+def test_a_writer_waits_for_another_program(open_app):
+    app = open_app()
+    sql = app.connect()
+    with closing(apsw.Connection(str(app.file))) as other, ThreadPoolExecutor(1) as threads:
+        other.execute("BEGIN IMMEDIATE")
+        waiting = threads.submit(sql, "CREATE TABLE t (a)")
+        eventually(lambda: sql.connection._session._database.waiting)
+        other.execute("COMMIT")
+        waiting.result()
+
+
+def test_a_crash_costs_one_guest_its_transaction_and_nothing_else(open_app):
+    app = open_app()
+    sql, beside = app.connect(), app.connect()
+    sql("CREATE TABLE t AS SELECT 1"), beside("CREATE TEMP TABLE mine AS SELECT 2")
+    sql("BEGIN"), sql("DELETE FROM t")
+    parent = sql.process().parent()
+    sql.process().send_signal(signal.SIGSEGV)
+    parent.kill()
+    eventually(lambda: is_gone(parent))
+    with pytest.raises(StateError, match="crashed"):
+        sql("INSERT INTO t VALUES (3)")
+    with pytest.raises(StateError, match="lost"):
+        sql("INSERT INTO t VALUES (4)")
+    assert app.connect(sql.guest)("SELECT * FROM t") == [(1,)]
+    assert beside("SELECT * FROM mine") == [(2,)]
+
+
+def test_workers_are_kept_for_their_app_alone_and_hold_no_secret(open_app, monkeypatch):
+    monkeypatch.setenv("SPIN_VARIABLE_TOKEN", "secret")
+    app = open_app()
+    burst = [app.connect() for _ in range(IDLE_WORKERS + 3)]
+    processes = [sql.process() for sql in burst]
+    assert "SPIN_VARIABLE_TOKEN" not in processes[0].environ()
+    burst[0]("SELECT length(randomblob(15000000))")
+    for sql in burst:
+        sql.guest.close()
+    eventually(lambda: sum(map(is_gone, processes)) == 3)
+    assert is_gone(processes[0])
+    assert app.connect().process() in processes
+    assert open_app("b").connect().process() not in processes
+    app.stack.close()
+    assert all(map(is_gone, processes))

@@ -1,0 +1,93 @@
+"""SQL means what it does in Python's own sqlite3, on which the first release ran it."""
+
+import os
+import random
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from wasmllm.sql.connection import StateError
+
+SAME = [
+    ("", ()),
+    (" -- nothing", ()),
+    ("CREATE TABLE t (a UNIQUE, b); -- a comment; SELECT 1", ()),
+    ("/* é; */ INSERT INTO t VALUES (?, 'é;'); /* unclosed", (1,)),
+    ("INSERT INTO t VALUES (?2, ?1) RETURNING *;\r\n", ("x", 2)),
+    ("INSERT INTO t VALUES (1, 'again')", ()),
+    ("DELETE FROM t; SELECT 1", ()),
+    ("DELETE FROM t; /* a */ -- b\n x", ()),
+    ("DELETE FROM t WHERE a = ?; -- one too many", (1, 2)),
+    ("DELETE FROM t", (1,)),
+    ("DELETE FROM t WHERE a = ?", ()),
+    ("CREATE TRIGGER g AFTER INSERT ON t BEGIN SELECT 1; SELECT RAISE(ABORT, 'no'); END;", ()),
+    ("INSERT INTO t VALUES (3, 3)", ()),
+    ("SELECT a AS é, b, a FROM t WHERE 0", ()),
+    ('SELECT *, "a string" FROM t ORDER BY a', ()),
+    ("SELECT 0.1 || '', CAST(1e100 AS TEXT), 1.0 / 3, json_array(2.5)", ()),
+    ("SELECT ?, ?, ?, ?", (float("inf"), float("nan"), "", b"")),
+    ("SELECT CAST(x'61ff62' AS TEXT), sqrt(4), '{\"a\": 1}' ->> 'a'", ()),
+    ("CREATE VIRTUAL TABLE box USING rtree(id, low, high)", ()),
+    ("CREATE VIRTUAL TABLE words USING fts4(text)", ()),
+    ("INSERT INTO words VALUES ('red fox')", ()),
+    ("SELECT text FROM words WHERE words MATCH 'fox'", ()),
+    ("ALTER TABLE t ADD COLUMN c DEFAULT 7", ()),
+    ("ATTACH '' AS scratch", ()),
+    ("CREATE TABLE scratch.copy AS SELECT * FROM t", ()),
+    ("VACUUM", ()),
+    ("ANALYZE", ()),
+    ("SELECT * FROM scratch.copy", ()),
+    ("PRAGMA table_info(t)", ()),
+    ("PRAGMA integrity_check", ()),
+]
+
+
+def test_statements_give_what_another_binding_gives(open_app):
+    sql = open_app().connect()
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as reference:
+        reference.text_factory = lambda data: data.decode(errors="replace")
+        for statement, parameters in SAME:
+            try:
+                cursor = reference.execute(statement, parameters)
+            except sqlite3.Error:
+                with pytest.raises(StateError):
+                    sql(statement, *parameters)
+                continue
+            assert sql(statement, *parameters) == cursor.fetchall(), statement
+            if statement.startswith("SELECT") and not parameters:
+                columns = sql.connection.execute(statement, [])["columns"]
+                assert columns == [column[0] for column in cursor.description]
+
+
+def test_columns_follow_a_table_that_another_connection_has_changed(open_app):
+    app = open_app()
+    one, other = app.connect(), app.connect()
+    one("CREATE TABLE t AS SELECT 1 AS a")
+    assert one("SELECT * FROM t") == [(1,)]
+    other("ALTER TABLE t ADD COLUMN b")
+    assert one.connection.execute("SELECT * FROM t", [])["columns"] == ["a", "b"]
+
+
+def test_soundex_is_sqlites(open_app):
+    sql, chance = open_app().connect(), random.Random(0)
+    assert sql("SELECT soundex('Robert'), soundex(' 12'), soundex(NULL)") == [
+        ("R163", "?000", "?000")
+    ]
+    with closing(sqlite3.connect(":memory:")) as reference:
+        if ("SOUNDEX",) not in reference.execute("PRAGMA compile_options").fetchall():
+            pytest.skip("this Python's SQLite has no soundex to compare with")
+        for _ in range(300):
+            word = "".join(chance.choices("abcdhklmrstwyBPT -1éßж", k=chance.randrange(9)))
+            query = "SELECT soundex(?)"
+            assert sql(query, word) == reference.execute(query, [word]).fetchall(), word
+
+
+@pytest.mark.parametrize("name", ["a b?c=%41#é", os.fsdecode(b"\xff")])
+def test_any_folder_will_do(open_app, name):
+    app = open_app(name)
+    app.connect()("CREATE TABLE t AS SELECT 1")
+    app.store().set("key", b"value")
+    app.stack.close()
+    assert sorted(file.name for file in app.file.parent.iterdir()) == ["entries.db", "rows.db"]
+    assert open_app(name).connect()("SELECT * FROM t") == [(1,)]
