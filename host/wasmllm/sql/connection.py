@@ -178,9 +178,10 @@ class Connection:
             return 0
 
     def _failure(self, error: Exception) -> StateError:
+        code = getattr(error, "extendedresult", None)
         match error:
             # A transaction that has read an older state can never write.
-            case apsw.BusyError() if error.extendedresult != apsw.SQLITE_BUSY_SNAPSHOT:
+            case apsw.BusyError() if code != apsw.SQLITE_BUSY_SNAPSHOT:
                 return Busy(str(error))
             case apsw.FullError():
                 limit = self._bounds.database_mib
