@@ -93,7 +93,8 @@ def write_config(bench: Bench, models: Models) -> Path:
     lines = []
     for name, settings in models.items():
         lines.append(f'[models."{name}"]')
-        for key, value in {"threads": bench.threads, **settings}.items():
+        threads = {} if "base" in settings else {"threads": bench.threads}
+        for key, value in {**threads, **settings}.items():
             lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     file = bench.scratch / "runtime-config.toml"
     file.write_text("\n".join([*lines, "[limits]", "request_timeout_seconds = 600"]), "utf-8")
