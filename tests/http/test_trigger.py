@@ -242,7 +242,7 @@ def overrun_a_stream(call):
 
 
 def pass_too_much(call):
-    call.http.Fields().append("x", bytes(4 << 20))
+    call.http.Fields().append("x", b"x" * (4 << 20))
 
 
 def poll_nothing(call):
@@ -277,7 +277,7 @@ def leave(call):
         (hoard_headers, "limits.headers_kib"),
         (hoard_randomness, "random bytes"),
         (overrun_a_stream, "check-write allowed"),
-        (pass_too_much, "send it in parts"),
+        (pass_too_much, "4096 KiB of headers"),
         (poll_nothing, "empty list"),
         (never_answer, "without setting a response"),
         (answer_an_error, "internal-error: my reason"),
@@ -371,12 +371,12 @@ def test_requests_side_by_side_get_their_own_answers_and_leave_nothing_behind(se
     def one(number):
         body = str(number).encode() * 1000
         response = request(server, echo, method="POST", content=body)
-        return response.content == body
+        assert (response.status_code, response.content) == (200, body)
 
     process = psutil.Process(server.process.pid)
     files = process.num_fds()
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(one, range(100)))
+        list(pool.map(one, range(100)))
     assert process.num_fds() <= files + 4
 
 

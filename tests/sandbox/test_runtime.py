@@ -253,8 +253,11 @@ def test_a_guest_cannot_hoard_handles_to_resources_of_its_own(load, whole):
 def run_spare(spares, guest=None, host=None):
     guest = guest or Guest("test")
     guest.provide(host or Things())
-    with spares.instantiate(guest) as instance:
-        return instance.call(*RUN)
+    try:
+        with spares.instantiate(guest) as instance:
+            return instance.call(*RUN)
+    finally:
+        spares.refill()
 
 
 @pytest.fixture

@@ -108,16 +108,29 @@ class App:
         guest.prepare = lambda kind: self._prepare[kind](guest, grants)
         held = self.hold()  # For `run` to end: a call stays queued even if no new thread can start.
 
-        def run() -> T:
+        spares = self._loaded[component]
+
+        def answer() -> T:
             with (
-                held,
                 closing(guest),
                 self._host.observe(guest.name),
-                self._loaded[component].instantiate(guest) as instance,
+                spares.instantiate(guest) as instance,
             ):
                 return work(instance)
 
-        return self._host.threads.submit(contextvars.copy_context().run, run)
+        def run(outcome: Future[T]) -> None:
+            with held:
+                try:
+                    outcome.set_result(answer())
+                except BaseException as error:
+                    outcome.set_exception(error)
+                del outcome  # Or an error's traceback would lead back to the error.
+                # Only now, or a request would keep its place while the next one's instance is made.
+                spares.refill()
+
+        future: Future[T] = Future()
+        self._host.threads.submit(contextvars.copy_context().run, run, future)
+        return future
 
     def hold(self) -> ExitStack:
         """Holds off `close` from now until the result is closed."""

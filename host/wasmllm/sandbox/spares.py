@@ -44,11 +44,11 @@ class Spares:
         self._slots = threading.Semaphore(SLOTS if program.start_ahead(limits) else 0)
         self._pool = ExitStack()
         self._source = _pooled(sandbox, program, limits, self._pool)
-        self._refill()
+        self.refill()
 
     @contextmanager
     def instantiate(self, guest: Guest) -> Iterator[Instance]:
-        """As `Program.instantiate`, for a guest with the limits that were given."""
+        """As `Program.instantiate`, for a guest with the limits that were given. Then `refill`."""
         try:
             program, spare = self._source, self._ready.pop()
         except IndexError:
@@ -59,7 +59,6 @@ class Spares:
         finally:
             if spare:
                 self._slots.release()
-                self._refill()
 
     def close(self) -> None:
         """Give back the pool and its slots. No instance may be running."""
@@ -67,7 +66,7 @@ class Spares:
             self._ready.pop().store.close()
         self._pool.close()
 
-    def _refill(self) -> None:
+    def refill(self) -> None:
         """A slot whose instance does not start is given up; guests then start their own."""
         while self._slots.acquire(blocking=False):
             with suppress(ComponentError):
