@@ -40,7 +40,9 @@ def fuzz(name, seconds):
         flags = [f"-max_total_time={seconds}", f"-artifact_prefix={corpus}-", "-timeout=60"]
         # Wasmtime turns a guest's faults into traps, in handlers of its own.
         flags += [f"-handle_{signal}=0" for signal in ("segv", "bus", "ill", "fpe")]
-        atheris.Setup([name, *flags, "-print_final_stats=1", str(corpus)], target.run)
+        atheris.Setup(
+            [name, *flags, "-len_control=0", "-print_final_stats=1", str(corpus)], target.run
+        )
         atheris.Fuzz()
 
 

@@ -1,7 +1,10 @@
 """A core module that imports all that the host serves, and calls whatever a script says."""
 
 import gc
+import random
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from wasmtime import Module, wat2wasm
@@ -16,7 +19,7 @@ from wasmllm.sandbox import Exit, Guest, types, wit
 from wasmllm.sandbox.compiler import Compiled
 from wasmllm.sandbox.core import CoreProgram, builtins, calls
 from wasmllm.sandbox.core.codecs import codec
-from wasmllm.sandbox.core.ends import WAITABLE
+from wasmllm.sandbox.core.ends import WAITABLE, ReadableEnd, Subtask, WritableEnd
 from wasmllm.sandbox.core.plan import (
     NUMBERS,
     Builtin,
@@ -41,7 +44,31 @@ TEXTS = [b"a", b"folder", b"folder/file", b"..", b"/", b"content-length", b"4", 
 """Each lies at 32 times its index. The script's own bytes follow them."""
 EDGES = [0xFFFF, 0x1_0000, 0xFFF8, (1 << 28) - 1, 1 << 31, (1 << 32) - 1, (1 << 64) - 1, 0xD800]
 SCRIPT, RESULTS = 512, 8192
+_WILD = 0xF8
+"""From this choice on, an argument is any number."""
 _HTTP = "wasi:http/types@0.3.0"
+
+
+class _NoHandle(Exception):
+    """The guest holds none that fits, so the call is left out."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    name: str
+    fits: Callable[[object], bool] = lambda _: True
+
+
+def _end(kind, side):
+    return _Held(WAITABLE, lambda end: isinstance(end, side) and end.kind == kind)
+
+
+_SET, _SUBTASK = _Held(calls.WAITABLE_SET), _Held(WAITABLE, lambda x: isinstance(x, Subtask))
+_HANDLES = {
+    "waitable.join": [_Held(WAITABLE), _SET],
+    **{f"waitable-set.{name}": [_SET] for name in ("wait", "poll", "drop")},
+    **{f"subtask.{name}": [_SUBTASK] for name in ("cancel", "drop")},
+}
 
 
 def _targets():
@@ -63,9 +90,12 @@ def _targets():
     ]
     for name in builtins._TYPES:
         if name.startswith("stream."):
-            defined += [(Builtin(name, x, ASYNC), [x, "string"]) for x in streams]
+            side = WritableEnd if "writ" in name else ReadableEnd
+            for kind in streams:
+                parameters = [_end(kind, side), "string"] * (name != "stream.new")
+                defined.append((Builtin(name, kind, ASYNC), parameters))
         elif not name.startswith("resource."):
-            defined.append((Builtin(name, options=OPTIONS), [None, None]))
+            defined.append((Builtin(name, options=OPTIONS), _HANDLES.get(name, [])))
     for builtin, kinds in defined:
         yield builtin, builtins.define(builtin)[0], kinds
 
@@ -102,8 +132,10 @@ class Puppet:
         self._grants = Grants(files=filesystem.mount({"/folder/file": file}), variables={"a": "b"})
 
     def seeds(self):
-        """A call of each import, with likely arguments."""
-        return [index.to_bytes(2, "little") + bytes(16) for index in range(len(self._targets))]
+        """A call of each import, and then a few dozen others."""
+        indices = [index.to_bytes(2, "little") for index in range(len(self._targets))]
+        source = random.Random(0)
+        return [index + bytes(8) + source.randbytes(200) for index in indices]
 
     def run(self, script):
         guest = Guest("puppet", LIMITS, timeout=0.05)
@@ -125,9 +157,10 @@ class Puppet:
         for low, high in zip(source, source, strict=False):
             index = (low | high << 8) % len(self._targets)
             _, kind, parameters = self._targets[index]
-            flat = [x for each in parameters for x in _arguments(machine, each, source)]
-            flat += [RESULTS] * len(kind.parameters)
-            machine.call(Export(0, str(index)), *flat[: len(kind.parameters)])
+            with suppress(_NoHandle):
+                flat = [x for each in parameters for x in _arguments(machine, each, source)]
+                flat += [RESULTS] * len(kind.parameters)
+                machine.call(Export(0, str(index)), *flat[: len(kind.parameters)])
         machine.scheduler.finish()
 
 
@@ -143,24 +176,37 @@ def _give_requests(machine):
 
 def _arguments(machine, kind, source):
     """Mostly such as fit `kind`, or few calls would get past the first check."""
-    choice, held = next(source, 0), machine._kinds
-    if choice >= 0xF0:
-        return [_number(source) for _ in codec(kind).flat or "i"]
+    choice = next(source, 0)
+    if isinstance(kind, _Held):
+        held = (x for x, name in machine._kinds.items() if name == kind.name)
+        handles = [x for x in held if kind.fits(machine.guest.handles[x])]
+        if choice < _WILD and not handles:
+            raise _NoHandle
+        return [handles[choice % len(handles)] if choice < _WILD else _number(source)]
+    width = len(codec(kind).flat)
+    if choice >= _WILD:
+        return [_number(source) for _ in range(width)]
     match kind:
         case types.HandleType():
-            handles = [x for x in held if held[x] == kind.resource]
+            return _arguments(machine, _Held(kind.resource), source)
         case types.StreamType():
-            ends = (x for x in held if held[x] == WAITABLE)
-            handles = [x for x in ends if getattr(machine.guest.handles[x], "kind", None) == kind]
-        case None:
-            handles = [x for x in held if held[x] in (WAITABLE, calls.WAITABLE_SET)]
+            return _arguments(machine, _end(kind, ReadableEnd), source)
         case "string" | types.ListType("u8"):
             return [32 * (index := choice % len(TEXTS)), len(TEXTS[index])]
+        case types.ListType():
+            return [RESULTS, choice % 3]
+        case types.RecordType():
+            return [x for _, field in kind.fields for x in _arguments(machine, field, source)]
         case types.OptionType():
-            return [choice & 1, *_arguments(machine, kind.payload, source)]
+            payloads = [None, kind.payload]
+        case types.ResultType():
+            payloads = [kind.ok, kind.err]
+        case types.VariantType():
+            payloads = [payload for _, payload in kind.cases]
         case _:
-            return [choice, *(_number(source) for _ in codec(kind).flat[1:])]
-    return [handles[choice % len(handles)] if handles else choice]
+            return [choice, *[0] * width][:width]
+    index = choice % len(payloads)
+    return [index, *_arguments(machine, payloads[index], source), *[0] * width][:width]
 
 
 def _number(source):
