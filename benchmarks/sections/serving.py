@@ -32,9 +32,10 @@ class Server:
     connection: HTTPConnection
     process: psutil.Process
     compilations: int
+    route: str = ""
 
     def ask(self, path: str, expected: bytes, body: bytes | None = None) -> None:
-        self.connection.request("GET" if body is None else "POST", path, body)
+        self.connection.request("GET" if body is None else "POST", self.route + path, body)
         if self.connection.getresponse().read() != expected:
             raise RuntimeError(f"{path} gave a wrong answer")
 
@@ -54,9 +55,9 @@ class Server:
 def run(bench: Bench) -> Iterator[Result]:
     built_guest(bench, "serving")
     (bench.scratch / "spin.toml").write_text(MANIFEST)
-    with _serve(bench.scratch) as cold:
+    with serve(bench.scratch) as cold:
         pass
-    with _serve(bench.scratch) as server:
+    with serve(bench.scratch) as server:
         work = "Components compiled by a restart"
         yield Result(
             work, "", [server.compilations], [cold.compilations], "the first start", at_most=0
@@ -91,7 +92,7 @@ def _memory(server: Server) -> Result:
 
 
 @contextmanager
-def _serve(directory: Path) -> Iterator[Server]:
+def serve(directory: Path) -> Iterator[Server]:
     command = [*WASMLLM, "up", "--listen=127.0.0.1:0"]
     environment = {**os.environ, "WASMLLM_CACHE_DIR": str(directory / "cache")}
     with subprocess.Popen(

@@ -12,13 +12,7 @@ from filelock import FileLock
 from tests.support.apps import digest_of, wasmllm
 from tests.support.guests import CACHE, ROOT
 
-SPIN_5_APP = """
-from spin_sdk import http
-
-class HttpHandler(http.Handler):
-    async def handle_request(self, request):
-        return http.Response(200, {}, b"hello")
-"""
+SPIN_5_APP = ROOT / "tests/support/spin_5_guest"
 _PRODUCTS = (".*", "*.wasm", "__pycache__", "build", "node_modules", "package-lock.json")
 
 
@@ -57,11 +51,11 @@ def spin_example(name, target):
 
 def spin_5_component():
     """spin-sdk 5 asks for the componentize-py that we use ourselves."""
-    folder = CACHE / "spin-sdk-5.0.0"
+    folder = CACHE / f"spin-sdk-5.0.0-{digest_of(SPIN_5_APP)}"
     with _once(folder) as is_needed:
         if is_needed:
             _pip("install", "--no-deps", "--target", folder, "spin-sdk==5.0.0")
-            (folder / "app.py").write_text(SPIN_5_APP)
+            shutil.copy(SPIN_5_APP / "app.py", folder)
             command = [sys.executable, "-c", "import componentize_py; componentize_py.script()"]
             command += ["-w", "spin:up/http-trigger@4.1.0", "componentize", "app", "-o", "app.wasm"]
             subprocess.run(command, check=True, cwd=folder, env={"VIRTUAL_ENV": str(folder)})

@@ -7,8 +7,8 @@ PIECE = bytes(1 << 16)
 
 @http.handler
 def handle(request: http.Request) -> http.Response:
-    if request.path == "/upload":
+    if request.path.endswith("/upload"):
         return http.Response(str(sum(map(len, request.chunks()))))
-    if request.path == "/download":
+    if request.path.endswith("/download"):
         return http.Response(PIECE for _ in range(int(request.text()) // len(PIECE)))
     return http.Response("hello")

@@ -215,6 +215,20 @@ def test_destructors_cannot_use_up_the_hosts_stack(run):
         run(text)
 
 
+def test_a_guest_that_runs_whole_is_told_what_wasmtime_will_not_copy(sandbox, tmp_path):
+    imports = f"""(import "{NAME}"
+        (instance $host (export "numbers" (func (param "a" (list u64))))))
+      (core func $numbers (canon lower (func $host "numbers") {wat.OPTIONS}))"""
+    body = f"(drop (memory.grow (i32.const 512))) {call('numbers', 0, 4 << 20)} (i32.const 0)"
+    core = '(import "host" "numbers" (func $numbers (param i32 i32)))'
+    path = wat.write_component(tmp_path / "a.wasm", wat.command(body, imports, ["numbers"], core))
+    with (
+        sandbox.load(path, [INTERFACE], whole=True).instantiate(Guest("edge")) as instance,
+        pytest.raises(Trap, match="send it in parts"),
+    ):
+        instance.call(*RUN)
+
+
 def composed(more=""):
     return f"""(component {wat.command("(i32.const 0)")} {more}
       (instance $inner (instantiate 0))

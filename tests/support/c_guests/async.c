@@ -39,10 +39,12 @@ static span text;
 static span read_all(uint32_t request) {
     pair body;
     consume(request, new_receipt(), &body);
-    char *start = allocate(0, 0, 1, 12 << 20);
+    char *start = allocate(0, 0, 1, 1 << 16);
     size_t size = 0;
-    for (uint32_t status = 0; !(status & 15); size += status >> 4)
-        status = read_some(body.first, start + size, 1 << 20);
+    for (uint32_t status = 0; !(status & 15); size += status >> 4) {
+        allocate(0, 0, 1, (status >> 4) + 8); /* Allocations lie end to end. */
+        status = read_some(body.first, start + size, 1 << 16);
+    }
     return (span){start, size};
 }
 

@@ -53,7 +53,7 @@ class HeldBody(InputStream):
     def take(self, size: int) -> bytes:
         if self._taken == len(self.data):
             raise stream_error()
-        data = bytes(self.data[self._taken : self._taken + size])
+        data = memoryview(self.data)[self._taken : self._taken + size].tobytes()
         self._taken += len(data)
         return data
 

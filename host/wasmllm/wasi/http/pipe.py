@@ -45,7 +45,7 @@ class Pipe:
 
     def take(self, size: int) -> bytes:
         with self._lock:
-            data = bytes(self._buffer[:size])
+            data = memoryview(self._buffer)[:size].tobytes()
             del self._buffer[:size]
             self._charge.resize(len(self))
         self._notify()
