@@ -28,7 +28,7 @@ def request(prompt="Once upon a time", *, model="model", tenant="shop", **option
 class Driver:
     """Runs an engine in this process, and keeps what it said of each request."""
 
-    def __init__(self, model, *, weights=None, speculate=False, **limits):
+    def __init__(self, model, *, weights=None, speculate=False, draft=None, **limits):
         defaults = {
             "max_input_tokens": 400,
             "max_total_tokens": 512,
@@ -37,7 +37,9 @@ class Driver:
             "kv_pages": 512,
         }
         limits = GeneratorLimits(**defaults | limits)
-        self.engine = GeneratorEngine(model, limits, weights or {}, speculate=speculate)
+        self.engine = GeneratorEngine(
+            model, limits, weights or {}, speculate=speculate, draft=draft
+        )
         self.chunks = defaultdict(list)
         self.endings = {}
         self.submitted = 0

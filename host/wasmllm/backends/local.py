@@ -14,7 +14,7 @@ from wasmllm.backends.worker import Worker
 from wasmllm.calls import Call
 from wasmllm.config.models import ModelSettings
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.engine.messages import HEARTBEAT_SECONDS, AdapterSource, Load
+from wasmllm.engine.messages import HEARTBEAT_SECONDS, AdapterSource, DraftSource, Load
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import ModelStatus, Request, Result
 from wasmllm.machine import usable_memory
@@ -141,12 +141,14 @@ class LocalBackend:
         settings = _worker_settings(self._config.model(base))
         if (entry := self._entries.get((source, settings))) is None:
             weights = {name: table.weight for name, table in self._config.tables.tenants.items()}
-            load = Load(source, settings, weights, log.getEffectiveLevel())
+            load = Load(source, settings, weights, log.getEffectiveLevel(), self._draft(settings))
             entry = self._entries[source, settings] = _Entry(load)
         entry.names[name] = None
         self._by_name[name] = entry
         if worker := entry.live:
             return worker
+        if entry.load.draft:
+            weight_bytes += entry.load.draft.source.weight_bytes()
         entry.expected_bytes = weight_bytes + WORKER_OVERHEAD_BYTES
         if not self._make_room(entry.expected_bytes):
             raise InferenceError(
@@ -156,6 +158,11 @@ class LocalBackend:
                 _RETRY_SECONDS,
             )
         return entry.start(base, self._tidy)
+
+    def _draft(self, settings: ModelSettings) -> DraftSource | None:
+        if (name := settings.draft) is None:
+            return None
+        return DraftSource(self._catalog.locate(name), self._config.model(name).precision)
 
     def _make_room(self, needed: int) -> bool:
         """Unload idle models, least recently used first. A model on its own always fits."""

@@ -47,6 +47,7 @@ class ModelSettings(Table):
     """These three are defaults for chats; a request's own values win."""
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     speculation: bool = True
+    draft: str | None = None
     max_input_tokens: Count | None = None
     max_total_tokens: Count | None = None
     max_batch_size: Count | None = None

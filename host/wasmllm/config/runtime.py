@@ -116,7 +116,8 @@ def load_runtime_config(
     chosen, state_dir = state_dir is not None, (state_dir or default_state_dir).absolute()
     config = RuntimeConfig(tables, directory, state_dir, overrides or {}, path, chosen, notices)
     for name in tables.models:
-        if problem := _misplaced_adapter(tables, name) or _contradiction(config.model(name)):
+        problem = _misplaced_adapter(tables, name) or _misplaced_draft(tables, name)
+        if problem := problem or _contradiction(config.model(name)):
             raise ConfigError(f"{source}: in `models.{name}`, {problem}")
     return config
 
@@ -168,6 +169,20 @@ def _misplaced_adapter(tables: Tables, name: str) -> str | None:
     for key, value in structs.asdict(model).items():
         if key not in ADAPTER_KEYS and value != getattr(defaults, key):
             return f"`{key}` belongs to the base, which adapters share; set it for `{model.base}`"
+    return None
+
+
+def _misplaced_draft(tables: Tables, name: str) -> str | None:
+    model = tables.models[name]
+    if model.draft is None:
+        return None
+    draft = tables.models.get(model.draft, ModelSettings())
+    if model.remote or draft.remote or isinstance(tables.llm_compute, RemoteCompute):
+        return "`draft` needs both models in one worker, and one is on a remote server; remove it"
+    if model.draft == name or draft.adapter is not None:
+        return f"`draft` is `{model.draft}`; name another, smaller model that is not an adapter"
+    if not model.speculation:
+        return "`draft` is a kind of speculation, and `speculation` is false; keep one"
     return None
 
 

@@ -1,6 +1,6 @@
 """One generation: how each token is to be chosen, and then its text, and perhaps the end."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Continuation:
         self._options = options
         seed = None if options.seed is None else options.seed % (1 << 64)
         self._random = np.random.default_rng(seed) if options.temperature > 0 else None
+        self._draws: deque[float] = deque()
         self._counts: Counter[int] = Counter()
         bias = dict(options.logit_bias)
         self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
@@ -55,7 +56,9 @@ class Continuation:
 
     def ask(self, row: int, history: list[int]) -> Pick:
         """For the token after `history`. It draws once a token, whatever the batch."""
-        draw = self._random.random() if self._random else None
+        draw = self._draw(0)
+        if self._draws:
+            self._draws.popleft()
         thought = self._thought
         if thought and thought.forced is not None:
             return Pick(row, thought.forced, self._options.logprobs)
@@ -66,6 +69,12 @@ class Continuation:
             banned.append(np.array(ids, np.intp))
         sampling = Sampling(self._options, self._bias, history, self._counts, draw, allowed, banned)
         return Pick(row, sampling, self._options.logprobs)
+
+    def guess(self, row: int, history: list[int], guesses: list[int]) -> Pick:
+        """For a draft model, after its guesses so far. It leaves out the masks, and all state."""
+        recent = history[-self._options.repeat_last_n :] + guesses if guesses else history
+        draw = self._draw(len(guesses))
+        return Pick(row, Sampling(self._options, self._bias, recent, self._counts, draw, (), ()), 0)
 
     def take(self, picked: Picked) -> Chunk:
         token = picked.tokens[0]
@@ -80,6 +89,14 @@ class Continuation:
             logprobs = (TokenLogprob(chosen, tuple(others)),)
         thought = self._thought.take_text() if self._thought else ""
         return Chunk(text, (token,), logprobs, thought, self._answer.take_pieces())
+
+    def _draw(self, ahead: int) -> float | None:
+        """The random number of the token that is so many after the next."""
+        if self._random is None:
+            return None
+        while len(self._draws) <= ahead:
+            self._draws.append(self._random.random())
+        return self._draws[ahead]
 
     def _write(self, token: int) -> str:
         is_last, answer = self.generated == self.max_tokens, self._answer

@@ -1,10 +1,13 @@
 """A generator's engine. Each step schedules, runs the model once, and picks tokens."""
 
 import logging
+import math
+import time
 from collections.abc import Generator, Mapping
 from itertools import accumulate, chain, islice
 from typing import Any
 
+from wasmllm.engine.drafting import Drafter
 from wasmllm.engine.events import Event
 from wasmllm.engine.fairness import FairShares
 from wasmllm.engine.intake import Intake
@@ -39,6 +42,7 @@ class GeneratorEngine:
         weights: Mapping[str, float],
         *,
         speculate: bool,
+        draft: GeneratorModel | None = None,
     ) -> None:
         self._runner = model.runner
         self._runner.reserve(limits.kv_pages)
@@ -49,8 +53,10 @@ class GeneratorEngine:
             FairShares(weights),
             max_batch_size=limits.max_batch_size,
             max_prefill_tokens=limits.max_batch_prefill_tokens,
-            on_release=lambda job: self._runner.release(id(job)),
+            on_release=self._release,
         )
+        self._drafter = draft and Drafter(draft, limits.kv_pages, model.vocabulary_size)
+        self._small_step_seconds = math.inf
         self._requests: dict[int, list[Job]] = {}
         self._batch_size = 0
 
@@ -103,7 +109,12 @@ class GeneratorEngine:
         self._batch_size = len(batch)
         # Drafts ride free only while a step is so small that it waits for memory.
         spare = max(0, MAX_DRAFT + 1 - sum(batch.values())) // max(1, len(batch))
-        return self._run({job: self._plan(job, length, spare) for job, length in batch.items()})
+        drafts = self._drafts(batch, spare) if spare else {}
+        began = time.perf_counter()
+        events = self._run({job: self._plan(job, batch[job], drafts.get(job, [])) for job in batch})
+        if spare:
+            self._small_step_seconds = time.perf_counter() - began
+        return events
 
     @property
     def stats(self) -> ModelStatus:
@@ -118,9 +129,26 @@ class GeneratorEngine:
             preemptions=scheduler.preemptions,
         )
 
-    def _plan(self, job: Job, length: int, spare: int) -> Step:
+    def _release(self, job: Job) -> None:
+        self._runner.release(id(job))
+        if self._drafter:
+            self._drafter.release(job)
+
+    def _drafts(self, batch: Mapping[Job, int], spare: int) -> dict[Job, list[int]]:
+        """From a sequence's own earlier tokens, which costs nothing, or else a draft model."""
+        drafts: dict[Job, list[int]] = {}
+        unguessed = {}
+        for job, length in batch.items():
+            if isinstance(job, GenerateJob) and job.lookup and job.room and length == job.pending:
+                drafts[job] = job.lookup.draft(job.tokens, min(spare, job.room))
+                if not drafts[job] and job.attachment is None:
+                    unguessed[job] = min(spare, job.room)
+        if self._drafter and unguessed:
+            drafts |= self._drafter.draft(unguessed, self._small_step_seconds)
+        return drafts
+
+    def _plan(self, job: Job, length: int, draft: list[int]) -> Step:
         start = job.table.computed
-        draft = job.draft(spare) if spare and length == job.pending else []
         if draft and not self._pool.grow(job.table, len(job.tokens) + len(draft)):
             draft = []
         tokens = job.tokens[start : start + length] + draft

@@ -33,10 +33,6 @@ class Job(Sequence, ABC):
     adapter: str | None = None
     done: bool = False
 
-    def draft(self, limit: int) -> list[int]:
-        """Guesses at the tokens after the last, to be checked in the same step."""
-        return []
-
     def acknowledge(self, tokens: int) -> None:
         """The reader has taken this many more tokens."""
 
@@ -56,11 +52,10 @@ class GenerateJob(Job):
     def usage(self) -> Usage:
         return Usage(self.prompt_tokens, self.output.generated, self.output.reasoning_tokens)
 
-    def draft(self, limit: int) -> list[int]:
-        if self.lookup is None:
-            return []
-        room = self.output.max_tokens - self.output.generated - 1
-        return self.lookup.draft(self.tokens, min(limit, room))
+    @property
+    def room(self) -> int:
+        """How many guesses at the tokens after the last could be of use."""
+        return self.output.max_tokens - self.output.generated - 1
 
     def acknowledge(self, tokens: int) -> None:
         self.unread -= tokens
@@ -75,7 +70,7 @@ class GenerateJob(Job):
             self.tokens += chunks[-1].tokens
             if self.output.finish_reason or self.tokens[-1] != guess:
                 break
-        if len(rows) > 1 and self.lookup:
+        if self.lookup:
             self.lookup.report(len(chunks) - 1)
         self.wanted_from += len(chunks)
         self.acknowledge(-len(chunks))

@@ -25,7 +25,9 @@ class GeneratorLimits:
     kv_pages: int
 
 
-def resolve_limits(settings: ModelSettings, model: GeneratorModel) -> GeneratorLimits:
+def resolve_limits(
+    settings: ModelSettings, model: GeneratorModel, draft: GeneratorModel | None = None
+) -> GeneratorLimits:
     """Raises `ModelError` for a setting that this model or its KV budget cannot honour."""
     total = settings.max_total_tokens or model.context_length
     if total > model.context_length:
@@ -33,7 +35,7 @@ def resolve_limits(settings: ModelSettings, model: GeneratorModel) -> GeneratorL
             f"`max_total_tokens` is {total}, but the model's context holds {model.context_length}; "
             "lower it"
         )
-    page_bytes = max(1, model.runner.page_bytes)
+    page_bytes = max(1, model.runner.page_bytes) + (draft.runner.page_bytes if draft else 0)
     pages = _kv_budget(settings, model, pages_for(total) * page_bytes) // page_bytes
     needed = settings.max_total_tokens or (settings.max_input_tokens or 1) + 1
     if pages < pages_for(needed):

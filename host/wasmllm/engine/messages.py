@@ -5,12 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wasmllm.config.models import ModelSettings
+from wasmllm.config.models import ModelSettings, Precision
 from wasmllm.engine.events import Event
 from wasmllm.inference import ModelStatus, Request
 from wasmllm.store.catalog import ModelSource
 
 HEARTBEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    source: ModelSource
+    precision: Precision
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Load:
     settings: ModelSettings
     weights: Mapping[str, float]
     log_level: int
+    draft: DraftSource | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class PromptLookup:
         self._indexed = MIN_MATCH
         self._misses = 0
         self._pause = 0
+        self._has_drafted = False
 
     def draft(self, tokens: Sequence[int], limit: int) -> list[int]:
         for index in range(self._indexed, len(tokens)):
@@ -35,9 +36,13 @@ class PromptLookup:
             if tokens[position - match - 1] != tokens[-match - 1]:
                 break
             match += 1
+        self._has_drafted = True
         return list(tokens[position : position + min(match // 2, limit)])
 
     def report(self, accepted: int) -> None:
-        """Say how many tokens of the last draft were right."""
+        """Say how many tokens of the last step's guesses were right, whoever made them."""
+        if not self._has_drafted:
+            return
+        self._has_drafted = False
         self._misses = 0 if accepted else self._misses + 1
         self._pause = min(2**self._misses - 1, _MAX_PAUSE)

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from wasmllm.engine import messages
 from wasmllm.engine.adapters import AdapterCache, Wanted
+from wasmllm.engine.drafting import fit_draft
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
@@ -33,8 +34,7 @@ from wasmllm.inference import (
 )
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
-from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.loading import load_model
+from wasmllm.models.loading import Model, load_model
 from wasmllm.models.translation import translate
 
 log = logging.getLogger("wasmllm.worker")
@@ -101,10 +101,9 @@ class _Worker:
         for task in (self._listen, self._beat):
             threading.Thread(target=task, daemon=True).start()
         try:
-            self._model = load_model(
-                load.source, load.settings.precision, load.settings.threads or usable_cores()
-            )
-            self._engine = _engine_for(self._model, load)
+            threads = load.settings.threads or usable_cores()
+            self._model = load_model(load.source, load.settings.precision, threads)
+            self._engine = _engine_for(self._model, load, threads)
             self._adapters = AdapterCache(
                 self._model.runner.adapters,
                 self._model.directory,
@@ -223,11 +222,14 @@ def _is_quick(request: Request[Any]) -> bool:
     return sum(len(query.tokens) for query in request.queries) <= _QUICK_TOKENS
 
 
-def _engine_for(model: GeneratorModel | EncoderModel, load: messages.Load) -> Engine[Any]:
+def _engine_for(model: Model, load: messages.Load, threads: int) -> Engine[Any]:
+    settings, draft = load.settings, None
+    if load.draft:
+        draft = fit_draft(model, load_model(load.draft.source, load.draft.precision, threads))
     if isinstance(model, EncoderModel):
-        return EncoderEngine(model, load.settings, load.weights)
-    limits = resolve_limits(load.settings, model)
-    return GeneratorEngine(model, limits, load.weights, speculate=load.settings.speculation)
+        return EncoderEngine(model, settings, load.weights)
+    limits = resolve_limits(settings, model, draft)
+    return GeneratorEngine(model, limits, load.weights, speculate=settings.speculation, draft=draft)
 
 
 def main() -> None:

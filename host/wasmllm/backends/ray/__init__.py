@@ -148,15 +148,13 @@ class RayBackend:
         return self._config.model(name).ray or self._compute
 
     def _replica_config(self, name: str) -> RuntimeConfig:
-        """One model, its adapters and the tenants' weights. No key or token goes to the cluster."""
-        source, settings = self._catalog.locate(name), self._config.model(name)
-        model: ModelSettings = structs.replace(
-            settings,
-            path=source.path and str(source.path),
-            threads=settings.threads or max(1, math.ceil(self._replicas(name).num_cpus)),
-            preload=False,
-        )
-        adapters = {
+        """One model, its draft and adapters, and the tenants' weights, but no key or token."""
+        model = self._located(name)
+        threads = model.threads or max(1, math.ceil(self._replicas(name).num_cpus))
+        models = {name: structs.replace(model, threads=threads)}
+        if model.draft is not None:
+            models[model.draft] = structs.replace(self._located(model.draft), draft=None)
+        models |= {
             known: structs.replace(
                 table, adapter=str(self._config.resolve(table.adapter)), preload=False
             )
@@ -165,7 +163,11 @@ class RayBackend:
         }
         tenants = self._config.tables.tenants
         weights = {tenant: TenantSettings(weight=tenants[tenant].weight) for tenant in tenants}
-        return RuntimeConfig(Tables(models={name: model, **adapters}, tenants=weights))
+        return RuntimeConfig(Tables(models=models, tenants=weights))
+
+    def _located(self, name: str) -> ModelSettings:
+        path = self._catalog.locate(name).path
+        return structs.replace(self._config.model(name), path=path and str(path), preload=False)
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

@@ -30,7 +30,7 @@ class Farewell:
 class Replica:
     def __init__(self, tables: Tables) -> None:
         _keep_to_loopback()
-        [name] = (name for name, model in tables.models.items() if model.base is None)
+        name = next(iter(tables.models))  # Its draft and adapters follow it.
         self._id = uuid.uuid4().hex
         self._backend = LocalBackend(RuntimeConfig(tables))
         # Ray sends no request until this returns. A failed load is told to each caller.
