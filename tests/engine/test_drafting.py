@@ -12,9 +12,11 @@ from tests.support.engines import Driver, backend_from, request
 from tests.support.stand_ins import VOCABULARY, favouring, stand_in
 from tests.support.tiny_models import tiny_model
 from wasmllm.calls import Deadline, drain
+from wasmllm.config.runtime import load_runtime_config
 from wasmllm.engine import drafting
 from wasmllm.errors import ConfigError, InferenceError
 from wasmllm.inference import Tokens
+from wasmllm.models import inventory
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +112,7 @@ def test_a_worker_loads_its_draft_and_refuses_one_with_another_vocabulary(tmp_pa
     config = table("plain", "llama") + table("small", "llama", 'quantize = "int4"')
     config += table("drafted", "llama", 'draft = "small"')
     config += table("foreign", "llama-sentencepiece", 'draft = "small"')
+    config += table("lost", "llama", 'draft = "nowhere"')
     with closing(backend_from(tmp_path, config)) as backend:
 
         def answer(model):
@@ -119,6 +122,13 @@ def test_a_worker_loads_its_draft_and_refuses_one_with_another_vocabulary(tmp_pa
         assert answer("drafted") == answer("plain")
         with pytest.raises(InferenceError, match="another vocabulary"):
             answer("foreign")
+        with pytest.raises(InferenceError, match="`draft` cannot be found"):
+            answer("lost")
+
+    config = load_runtime_config(tmp_path / "runtime-config.toml")
+    entries = inventory.describe_each(config, ["drafted", "foreign", "lost"])
+    states = [entry.state for entry in inventory.confirm(config, entries)]
+    assert states == ["ready", "broken", "broken"]
 
 
 @pytest.mark.parametrize(

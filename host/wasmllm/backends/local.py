@@ -162,7 +162,12 @@ class LocalBackend:
     def _draft(self, settings: ModelSettings) -> DraftSource | None:
         if (name := settings.draft) is None:
             return None
-        return DraftSource(self._catalog.locate(name), self._config.model(name).precision)
+        try:
+            return DraftSource(self._catalog.locate(name), self._config.model(name).precision)
+        except InferenceError as error:
+            log.warning("cannot find a `draft`: %s", error)
+            message = "this model's `draft` cannot be found; see the host's log"
+            raise InferenceError(ErrorKind.RUNTIME, message) from None
 
     def _make_room(self, needed: int) -> bool:
         """Unload idle models, least recently used first. A model on its own always fits."""

@@ -8,9 +8,7 @@ from time import perf_counter
 
 from wasmllm.engine.jobs import GenerateJob, Job
 from wasmllm.engine.pages import PagePool, PageTable
-from wasmllm.errors import ModelError
 from wasmllm.models.generator import GeneratorModel
-from wasmllm.models.loading import Model
 from wasmllm.runners.protocol import Pick, Step
 from wasmllm.text.tokenizer import check_ids
 
@@ -23,27 +21,6 @@ ROW_COST = 0.08
 _USUAL_CHANCE = 0.6
 _MAX_CREDIT, _MAX_DEBT = 8.0, 2.0
 _FIRST_PAUSE, _MAX_PAUSE = 8, 256
-
-
-def fit_draft(model: Model, draft: Model) -> GeneratorModel:
-    """The draft model, or a `ModelError` if it cannot guess for this model."""
-    if not isinstance(model, GeneratorModel) or not isinstance(draft, GeneratorModel):
-        raise ModelError("`draft` is for two models that generate text; remove it")
-    if not (model.runner.batch_invariant and draft.runner.pages_hold_all_state):
-        raise ModelError(
-            f"a draft would change the answers of a model that runs as {model.description}, or "
-            "is itself recurrent; remove `draft`, or run both models natively"
-        )
-    # Special tokens may differ: a family's sizes often do in those, and they are few.
-    special = model.tokenizer.special_ids | draft.tokenizer.special_ids
-    for token in range(min(model.vocabulary_size, draft.vocabulary_size)):
-        spellings = model.tokenizer.token_bytes(token), draft.tokenizer.token_bytes(token)
-        if token not in special and spellings[0] != spellings[1]:
-            raise ModelError(
-                f"the draft model has another vocabulary (token {token} is {spellings[1]!r}, not "
-                f"{spellings[0]!r}); name a smaller model of the same family"
-            )
-    return draft
 
 
 @dataclass(eq=False)

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 
 from wasmllm.engine import messages
 from wasmllm.engine.adapters import AdapterCache, Wanted
-from wasmllm.engine.drafting import fit_draft
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
@@ -34,7 +33,7 @@ from wasmllm.inference import (
 )
 from wasmllm.machine import usable_cores
 from wasmllm.models.encoder import EncoderModel
-from wasmllm.models.loading import Model, load_model
+from wasmllm.models.loading import Model, fit_draft, load_model
 from wasmllm.models.translation import translate
 
 log = logging.getLogger("wasmllm.worker")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from wasmllm.config.compute import RemoteCompute, RemoteServer
-from wasmllm.config.models import Precision
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ConfigError, InferenceError, ModelError
 from wasmllm.runners import native
@@ -119,21 +118,26 @@ def _describe_whole(config: RuntimeConfig, name: str) -> Entry:
 def confirm(config: RuntimeConfig, entries: Iterable[Entry]) -> list[Entry]:
     """Those that are ready stay so only if they pass a rehearsal, which may take seconds."""
 
-    @functools.cache
-    def problem(source: ModelSource, precision: Precision) -> str | None:
-        from wasmllm.models.loading import rehearse  # `up` does without its imports.
+    from wasmllm.models.loading import Model, fit_draft, rehearse  # `up` does without them.
 
+    def rehearsed(name: str) -> Model:
+        directory = read_directory(locate(config, name).directory)
+        precision = config.model(name).precision
+        return rehearse(directory, choose(directory, precision, a_worker_would_see_gpu))
+
+    @functools.cache
+    def problem(name: str) -> str | None:
         try:
-            directory = read_directory(source.directory)
-            rehearse(directory, choose(directory, precision, a_worker_would_see_gpu))
+            model, draft = rehearsed(name), config.model(name).draft
+            if draft is not None and not locate(config, draft).awaits_download:
+                fit_draft(model, rehearsed(draft))
         except ModelError as error:
             return str(error)
         return None
 
     return [
         replace(entry, state="broken", runs_as=None, why_not_native=None, problem=fault)
-        if entry.state == "ready"
-        and (fault := problem(locate(config, entry.name), config.model(entry.name).precision))
+        if entry.state == "ready" and (fault := problem(entry.base or entry.name))
         else entry
         for entry in entries
     ]

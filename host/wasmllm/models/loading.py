@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wasmllm.config.models import Precision
+from wasmllm.errors import ModelError
 from wasmllm.models.encoder import EncoderModel
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners import native
@@ -53,18 +54,42 @@ def load_model(source: ModelSource, precision: Precision, threads: int) -> Model
     )
 
 
-def rehearse(directory: ModelDirectory, choice: Choice) -> None:
+def fit_draft(model: Model, draft: Model) -> GeneratorModel:
+    """The draft model, or a `ModelError` if it cannot guess for this model."""
+    if not isinstance(model, GeneratorModel) or not isinstance(draft, GeneratorModel):
+        raise ModelError("`draft` is for two models that generate text; remove it")
+    if not (model.runner.batch_invariant and draft.runner.pages_hold_all_state):
+        raise ModelError(
+            f"a draft would change the answers of a model that runs as {model.description}, or "
+            "is itself recurrent; remove `draft`, or run both models natively"
+        )
+    # Special tokens may differ: a family's sizes often do in those, and they are few.
+    special = model.tokenizer.special_ids | draft.tokenizer.special_ids
+    for token in range(min(model.tokenizer.size, draft.tokenizer.size)):
+        spellings = model.tokenizer.token_bytes(token), draft.tokenizer.token_bytes(token)
+        if token not in special and spellings[0] != spellings[1]:
+            raise ModelError(
+                f"the draft model has another vocabulary (token {token} is {spellings[1]!r}, not "
+                f"{spellings[0]!r}); name a smaller model of the same family"
+            )
+    return draft
+
+
+def rehearse(directory: ModelDirectory, choice: Choice) -> Model:
     """All of loading but the weights' values. Raises the `ModelError` that a worker would."""
     tokenizer = Tokenizer(directory)
     if not isinstance(choice, NativeChoice):
         from wasmllm.runners import torch
 
         torch.rehearse(directory, choice)
-    runner: Any = _NoRunner()
+    runner: Any = _NoRunner(isinstance(choice, NativeChoice) or choice.device != "cpu")
     kind = GeneratorModel if directory.kind == "generator" else EncoderModel
-    kind(directory, tokenizer, runner, str(choice))
+    return kind(directory, tokenizer, runner, str(choice))
 
 
 @dataclass(frozen=True, slots=True)
 class _NoRunner:
+    batch_invariant: bool
+    """On a GPU, only a real runner can tell that it is not."""
+    pages_hold_all_state: bool = True
     vocabulary_size: int = 0

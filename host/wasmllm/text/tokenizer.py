@@ -44,6 +44,7 @@ class Tokenizer:
         _add_declared_tokens(self.raw, self.settings, list(self.named_tokens.values()))
         added = self.raw.get_added_tokens_decoder()
         self._added = {id: token.content for id, token in added.items()}
+        self.size = self.raw.get_vocab_size(with_added_tokens=False)
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.control_tokens = {
             id: token.content
