@@ -10,26 +10,39 @@ import pytest
 
 from tests.support.apps import STATE, app_guest, write_manifest
 from tests.support.http_scripts import evaluate
+from tests.support.mock_server import mock_server, stream
+from tests.support.remote import DONE, called, delta
 from tests.support.server import serve
 from tests.support.tiny_models import tiny_model
 from wasmllm_sdk import key_value, llm, sqlite, variables
 from wasmllm_sdk.testing import FakeKeyValue, FakeLlm, FakeSqlite, FakeVariables
 
 MODELS = {"chat": "llama", "other": "llama", "embedder": "bert", "reranker": "bert-reranker"}
+GRANTED = [*MODELS, "agent"]
 INVALID = "InvalidInputError"
+
+# What the model `agent` says: as a fake's reply, and as a remote server's stream.
+ACTION = llm.Message("assistant", "One moment", [llm.ToolCall("c", "f", {"a": 1})], thought="Hm so")
+STREAMED_ACTION = stream(
+    *(delta(reasoning=text) for text in ("Hm", " so")),
+    *(delta(content=text) for text in ("One", " moment")),
+    *(called(0, '{"a":', "f", "c"), called(0, " 1}"), delta("tool_calls"), DONE),
+)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("contract")
-    lines = (
+    lines = [
         f"models.{name} = {{ path = {json.dumps(str(tiny_model(recipe)))}, threads = 1 }}\n"
         for name, recipe in MODELS.items()
-    )
-    (folder / "wasmllm.toml").write_text("".join(lines))
-    grants = f'{STATE}ai_models = {json.dumps([*MODELS])}\nvariables.greeting = "héllo"'
-    with serve(write_manifest(folder / "spin.toml", grants, source=app_guest())) as opened:
-        yield opened
+    ]
+    grants = f'{STATE}ai_models = {json.dumps(GRANTED)}\nvariables.greeting = "héllo"'
+    with mock_server(STREAMED_ACTION) as far:
+        lines.append(f'models.agent.remote = {{ url = "{far.url}", api_type = "open_ai" }}')
+        (folder / "wasmllm.toml").write_text("".join(lines))
+        with serve(write_manifest(folder / "spin.toml", grants, source=app_guest())) as opened:
+            yield opened
 
 
 def failure(function, *arguments, **keywords):
@@ -42,7 +55,8 @@ def failure(function, *arguments, **keywords):
 
 def on_fakes(function, *arguments):
     modules = {"key_value": key_value, "llm": llm, "sqlite": sqlite, "variables": variables}
-    model = FakeLlm(lambda request: "a b c d e f g h i j k l m n o p", models=MODELS)
+    letters = "a b c d e f g h i j k l m n o p"
+    model = FakeLlm(lambda request: ACTION if request.model == "agent" else letters, models=GRANTED)
     with model, FakeKeyValue(), FakeSqlite(), FakeVariables({"greeting": "héllo"}):
         return function(SimpleNamespace(failure=failure, **modules), *arguments)
 
@@ -155,7 +169,7 @@ def test_only_granted_models_answer(run):
         return llm.models(), [call.failure(use, "secret", "Once") for use in uses]
 
     granted, failures = run(case)
-    assert (granted, kinds(failures)) == (sorted(MODELS), ["DeniedError"] * 5)
+    assert (granted, kinds(failures)) == (sorted(GRANTED), ["DeniedError"] * 5)
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -236,6 +250,32 @@ def test_tools_a_constraint_and_stop_strings_combine(run):
         return call.failure(call.llm.chat, "chat", "Hi", tools=tools, **options)
 
     assert run(case) is None
+
+
+def test_thought_text_and_calls_come_apart_in_pieces_and_whole(run):
+    def case(call):
+        llm, tools, told = call.llm, [call.llm.Tool("f")], {}
+        with llm.stream_chat("agent", "Hi", tools=tools) as stream:
+            for piece in stream.pieces():
+                if isinstance(piece, llm.ToolCallPiece):
+                    kind, text = (piece.index, piece.id, piece.name), piece.arguments
+                else:
+                    kind, text = type(piece).__name__, getattr(piece, "text", piece)
+                told[kind] = told.get(kind, "") + text
+            streamed = stream.result()
+        whole = llm.chat("agent", [llm.user("Hi"), streamed.message, llm.user("So?")], tools=tools)
+        results = [
+            (each.thought, each.text, each.tool_calls[0].arguments) for each in (streamed, whole)
+        ]
+        usage = whole.usage
+        return (
+            [*told.items()],
+            results,
+            0 < usage.reasoning_token_count < usage.generated_token_count,
+        )
+
+    told = [("Thought", "Hm so"), ("str", "One moment"), ((0, "c", "f"), '{"a": 1}')]
+    assert run(case) == (told, [("Hm so", "One moment", {"a": 1})] * 2, True)
 
 
 def test_a_context_grows_forks_and_rolls_back(run):
