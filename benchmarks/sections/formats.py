@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.harness import Bench, Result, seconds
-from benchmarks.host import built_guest
 from benchmarks.sections.serving import MIB, REQUESTS_IN_A_ROUND, Server, serve
-from tests.support import formats
+from tests.support import formats, guests
 from tests.support.spin_toolchains import spin_5_component
 
 SIZE = 10 * MIB
@@ -23,9 +22,12 @@ GUESTS = {
 
 def run(bench: Bench) -> Iterator[Result]:
     sources = {name: formats.built(name) for name in GUESTS if name in formats.FORMATS}
-    sources |= {"spin-5": spin_5_component(), "python": built_guest(bench, "serving")}
+    sources |= {
+        "spin-5": spin_5_component(),
+        "python": guests.built("benchmarks/guests/serving/app.py"),
+    }
     formats.write_app(bench.scratch / "spin.toml", sources, "")
-    with serve(bench.scratch) as server:
+    with serve(bench.scratch, {}) as server:
         for name, (guest, slowest, least) in GUESTS.items():
             routed = Server(server.connection, server.process, 0, f"/{name}")
             ours, peer = bench.take_turns(

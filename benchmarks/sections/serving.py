@@ -4,7 +4,7 @@ import os
 import re
 import statistics
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -55,9 +55,10 @@ class Server:
 def run(bench: Bench) -> Iterator[Result]:
     built_guest(bench, "serving")
     (bench.scratch / "spin.toml").write_text(MANIFEST)
-    with serve(bench.scratch) as cold:
+    own_cache = {"WASMLLM_CACHE_DIR": str(bench.scratch / "cache")}
+    with serve(bench.scratch, own_cache) as cold:
         pass
-    with serve(bench.scratch) as server:
+    with serve(bench.scratch, own_cache) as server:
         work = "Components compiled by a restart"
         yield Result(
             work, "", [server.compilations], [cold.compilations], "the first start", at_most=0
@@ -92,9 +93,9 @@ def _memory(server: Server) -> Result:
 
 
 @contextmanager
-def serve(directory: Path) -> Iterator[Server]:
+def serve(directory: Path, variables: Mapping[str, str]) -> Iterator[Server]:
     command = [*WASMLLM, "up", "--listen=127.0.0.1:0"]
-    environment = {**os.environ, "WASMLLM_CACHE_DIR": str(directory / "cache")}
+    environment = {**os.environ, **variables}
     with subprocess.Popen(
         command, cwd=directory, env=environment, stderr=subprocess.PIPE, text=True
     ) as process:
