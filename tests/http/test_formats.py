@@ -13,6 +13,7 @@ from tests.support.apps import wasmllm, write_manifest
 from tests.support.scripts import write_config
 from tests.support.server import serve
 from tests.support.tiny_models import tiny_model
+from tests.support.upstream import upstream
 
 GRANTS = """ai_models = ["granted"]
 key_value_stores = ["default"]
@@ -20,18 +21,20 @@ environment = { GREETING = "grüß", HTTP_X_SET = "by the operator" }
 files = [{ source = "public", destination = "/" }]"""
 INVALID_INPUT = ACCESS_DENIED = "2"
 """The cases with which Spin denies a model and a store."""
+NOT_ALLOWED = "1"
 
 every_format = pytest.mark.parametrize("name", formats.FORMATS)
 
 
-def host(folder, limits):
+def host(folder, limits, hosts=()):
     (folder / "public/deep").mkdir(parents=True)
     (folder / "public/deep/é.txt").write_text("-" * 100_000 + "end")
     (folder / "secret").write_text("not mounted")
     sources = {name: formats.built(name) for name in formats.FORMATS}
     models = {"granted": tiny_model(), "other": tiny_model()}
     config = write_config(folder, models, f"[limits]\n{limits}")
-    manifest = formats.write_app(folder / "spin.toml", sources, GRANTS)
+    grants = f"{GRANTS}\nallowed_outbound_hosts = {list(hosts)}"
+    manifest = formats.write_app(folder / "spin.toml", sources, grants)
     return serve(manifest, "--runtime-config-file", config, "--log-level=debug")
 
 
@@ -44,9 +47,15 @@ def fails(server, path, body=b""):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def site():
+    with upstream({"/": (200, {}, b"a page")}) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, site):
     limits = "instance_memory_mib = 32\nmax_handles = 64"
-    with host(tmp_path_factory.mktemp("formats"), limits) as opened:
+    with host(tmp_path_factory.mktemp("formats"), limits, [site.url]) as opened:
         yield opened
 
 
@@ -82,6 +91,15 @@ def test_each_format_reads_what_the_one_before_stored(ask):
 def test_what_was_not_granted_is_denied(ask, name):
     assert ask(f"/{name}/infer-other", "hi") == INVALID_INPUT
     assert ask(f"/{name}/remember-other", "hi") == ACCESS_DENIED
+
+
+@every_format
+def test_requests_go_only_to_the_granted_host(ask, site, name):
+    other = site.url.replace("127.0.0.1", "localhost")
+    assert [ask(f"/{name}/fetch", url) for url in (site.url, other)] == ["a page", NOT_ALLOWED]
+    if name.startswith("october"):
+        hosts = (url.removeprefix("http://") for url in (site.url, other))
+        assert [ask(f"/{name}/relay", each) for each in hosts] == ["a page", "refused"]
 
 
 @every_format

@@ -159,9 +159,10 @@ class Program(ABC):
             raise explain(error, context.guest) from None
 
     def _lacks(self, interfaces: Iterable[str]) -> ComponentError:
+        others = ", ".join(self.exports) or "no other interface"
         return ComponentError(
             f"cannot load {self._linkage.name}: it does not export "
-            f"{' or '.join(map(lineage, interfaces))}, but {', '.join(self.exports) or 'nothing'}; "
+            f"{' or '.join(map(lineage, interfaces))}, but {others}; "
             "`wasmllm run` runs wasi:cli/run@0.2, as does a route with the `wagi` executor, and "
             "any other route needs an HTTP handler"
         )

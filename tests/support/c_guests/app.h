@@ -9,9 +9,11 @@
 #ifdef OLD_ABI
 #define SPIN(interface) interface
 #define REALLOC "canonical_abi_realloc"
+#define SEND IMPORT("wasi-outbound-http", "request")
 #else
 #define SPIN(interface) "fermyon:spin/" interface
 #define REALLOC "cabi_realloc"
+#define SEND IMPORT("fermyon:spin/http", "send-request")
 #endif
 
 typedef struct { const char *data; size_t size; } span;
@@ -23,6 +25,7 @@ IMPORT(SPIN("key-value"), "open") void store_open(const char *, size_t, answer *
 IMPORT(SPIN("key-value"), "get") void store_get(uint32_t, const char *, size_t, answer *);
 IMPORT(SPIN("key-value"), "set")
 void store_set(uint32_t, const char *, size_t, const char *, size_t, answer *);
+SEND void send_request(int, const char *, size_t, int, int, int, int, int, int, int, answer *);
 
 #ifdef COMPONENT
 IMPORT("env", "realloc") char *allocate(void *, size_t, size_t, size_t);
@@ -69,8 +72,15 @@ static span remember(span label, span value) {
     return before.tag ? TEXT("nothing") : before.text;
 }
 
+static span fetch(span url) {
+    answer got;
+    send_request(0, url.data, url.size, 0, 0, 0, 0, 0, 0, 0, &got);
+    return got.tag ? decimal(got.number & 255) : (span){(char *)got.more[3], got.more[4]};
+}
+
 static span serve(span path, span body) {
     if (is(path, TEXT("/echo"))) return body;
+    if (is(path, TEXT("/fetch"))) return fetch(body);
     if (is(path, TEXT("/upload"))) return decimal(body.size);
     if (is(path, TEXT("/infer"))) return complete(TEXT("granted"), body);
     if (is(path, TEXT("/infer-other"))) return complete(TEXT("other"), body);

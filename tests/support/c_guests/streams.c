@@ -27,12 +27,11 @@ void respond(uint32_t, int, uint32_t, int, int64_t, int, int, int, int);
 HTTP("[static]outgoing-body.finish") void finish(uint32_t, int, int, answer *);
 #endif
 
-static span read_all(uint32_t request) {
+static span read_all(uint32_t body) {
     span pieces[1024];
     size_t count = 0, size = 0;
     answer got;
-    consume(request, &got);
-    input_of(got.number, &got);
+    input_of(body, &got);
     for (uint32_t input = got.number; read_some(input, 1 << 16, &got), !got.tag; count++)
         size += (pieces[count] = got.text).size;
     char *start = allocate(0, 0, 1, size), *end = start;
@@ -41,16 +40,44 @@ static span read_all(uint32_t request) {
     return (span){start, size};
 }
 
+#ifdef OCTOBER
+HTTP("[constructor]outgoing-request")
+uint32_t new_request(int, int, int, int, const char *, size_t, int, int, int, int, int, const char *,
+                     size_t, uint32_t);
+IMPORT("wasi:http/outgoing-handler@" VERSION, "handle")
+void send(uint32_t, int, int, int, int, int, int, int, answer *);
+HTTP("[method]future-incoming-response.subscribe") uint32_t subscribe(uint32_t);
+HTTP("[method]future-incoming-response.get") void response_of(uint32_t, answer *);
+HTTP("[method]incoming-response.consume") void consume_response(uint32_t, answer *);
+IMPORT("wasi:io/poll@" VERSION, "poll-one") void poll_one(uint32_t);
+
+/* Later versions make their requests as 0.2 does. */
+static span relay(span host) {
+    answer future, got;
+    uint32_t headers = new_fields(0, 0);
+    uint32_t request = new_request(0, 0, 0, 1, "/", 1, 1, 0, 0, 0, 1, host.data, host.size, headers);
+    send(request, 1, 1, 60000, 0, 0, 0, 0, &future);
+    if (future.tag) return TEXT("refused");
+    poll_one(subscribe(future.number));
+    response_of(future.number, &got);
+    consume_response(got.more[0], &got);
+    return read_all(got.number);
+}
+#endif
+
 EXPORT("wasi:http/incoming-handler@" VERSION "#handle")
 void handle(uint32_t request, uint32_t outparam) {
     _Alignas(8) answer path, body, output, done;
     get_path(request, &path);
-    span text = serve(path.text, read_all(request));
+    consume(request, &body);
+    span text = read_all(body.number);
 #ifdef OCTOBER
+    text = is(path.text, TEXT("/relay")) ? relay(text) : serve(path.text, text);
     uint32_t response = new_response(200, new_fields(0, 0));
     body_of(response, &body);
     respond(outparam, 0, response, 0, 0);
 #else
+    text = serve(path.text, text);
     uint32_t response = new_response(new_fields());
     body_of(response, &body);
     respond(outparam, 0, response, 0, 0, 0, 0, 0, 0);

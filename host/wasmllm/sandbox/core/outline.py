@@ -54,9 +54,7 @@ class Outline:
     def has_memory(self, name: str) -> bool:
         """Only a plain one counts: not shared, with addresses of 32 bits."""
         sort, index = self.exports.get(name, (None, 0))
-        reader = self._reader(_MEMORIES)
-        flags = self._imported(MEMORY) + reader.vector(lambda: _limits(reader))
-        return sort == MEMORY and flags[index] <= _HAS_MAXIMUM
+        return sort == MEMORY and self._memory_flags[index] <= _HAS_MAXIMUM
 
     def renamed(self, names: Iterable[tuple[str, str]]) -> bytes:
         """The module with these names for its imports, and without its custom sections."""
@@ -74,6 +72,11 @@ class Outline:
     def _functions(self) -> list[int]:
         reader = self._reader(_FUNCTIONS)
         return self._imported(FUNCTION) + reader.vector(reader.number)
+
+    @cached_property
+    def _memory_flags(self) -> list[int]:
+        reader = self._reader(_MEMORIES)
+        return self._imported(MEMORY) + reader.vector(lambda: _limits(reader))
 
     def _imported(self, sort: int) -> list[int]:
         return [wanted.detail for wanted in self.imports if wanted.sort == sort]
