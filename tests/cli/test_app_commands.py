@@ -11,7 +11,7 @@ from tests.support.fake_hub import REPOSITORY, serve_hub
 from tests.support.guests import ROOT
 from tests.support.http_scripts import evaluate
 from tests.support.server import start
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import copy_model, edit_json, tiny_model
 from wasmllm.apps.scaffold import create_app
 from wasmllm.building import build_guest
 from wasmllm.config.manifest import load_manifest
@@ -71,6 +71,15 @@ def test_check_reports_everything_and_changes_nothing(tmp_path):
     assert "fail if called: wasi:sockets" in result.stdout
     assert f"model tiny: {tiny_model()}" in result.stdout
     assert sorted(file.name for file in tmp_path.iterdir()) == ["spin.toml", "wasmllm.toml"]
+
+
+def test_check_fails_for_a_model_that_would_not_load(tmp_path):
+    write_manifest(tmp_path / "spin.toml", 'ai_models = ["search"]', source=app_guest())
+    path = copy_model("bert", tmp_path / ".spin" / "ai-models" / "search")
+    edit_json(path / "1_Pooling" / "config.json", pooling_mode="median")
+    result = wasmllm("check", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "unknown pooling 'median'" in result.stderr
 
 
 def test_what_is_missing_is_named_with_its_remedy(tmp_path):

@@ -183,3 +183,9 @@ def test_the_parts_of_a_model_may_be_links_as_in_the_hubs_cache(configure, tmp_p
     for number, part in enumerate(sorted(tmp_path.glob("m-*"))):
         part.symlink_to(part.rename(tmp_path / f"blob{number}"))
     assert confirmed(configure(f'models.it.path = "{part}"'))["it"].state == "ready"
+
+
+def test_an_empty_hub_is_named(configure):
+    entry = confirmed(configure('models.it.hub = ""'))["it"]
+    assert (entry.state, entry.source) == ("broken", "")
+    assert "`hub` is empty" in entry.problem

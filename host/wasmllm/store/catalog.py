@@ -29,7 +29,7 @@ class ModelSource:
     hub: str | None = None
 
     def __str__(self) -> str:
-        return self.hub or str(self.path)
+        return str(self.path) if self.hub is None else self.hub
 
     @property
     def directory(self) -> Path:
@@ -37,6 +37,8 @@ class ModelSource:
         if self.hub is None:
             assert self.path is not None
             return self.path
+        if not self.hub:
+            raise ModelError("`hub` is empty in the runtime config; write it as owner/name")
         folder = "model--" + quote(self.hub, safe="@").replace("%2F", "--")
         try:
             return cache_directory("hub-1") / folder

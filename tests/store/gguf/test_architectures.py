@@ -68,6 +68,13 @@ def test_the_file_says_how_to_pool(tmp_path, pooling, row):
     np.testing.assert_allclose(model.forward([input])[0], state / np.linalg.norm(state), atol=1e-6)
 
 
+def test_modernberts_epsilon_may_stand_under_the_other_norms_key(tmp_path):
+    contents = converted("modernbert")
+    del contents.metadata["{arch}.attention.layer_norm_epsilon"]
+    contents.metadata["{arch}.attention.layer_norm_rms_epsilon"] = 0.25
+    assert read_directory(contents.write(tmp_path / "model.gguf")).config["norm_eps"] == 0.25
+
+
 def test_dense_modules_follow_the_pooling(tmp_path):
     contents, generator = converted("embeddinggemma"), np.random.default_rng(0)
     pooled = results(load(contents.write(tmp_path / "plain.gguf")))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks.inputs import PROSE
 from tests.support.gguf_files import AWKWARD_TEXTS, converted, original, vocabulary
 from tests.support.hub import MINILM, SMOL, snapshot
 from tests.support.tiny_models import tiny_model
@@ -39,6 +40,15 @@ def test_ids_and_text_are_the_originals(tmp_path, source, changes):
         assert ours.encode_fragment(text) == theirs.encode_fragment(text), text
         assert ours.decode(ids) == theirs.decode(ids), text
     assert ours.control_tokens == theirs.control_tokens
+
+
+def test_pieces_without_scores_are_joined_in_their_order(tmp_path):
+    source = tiny_model("llama-sentencepiece-legacy")
+    metadata = vocabulary(source)
+    metadata["tokenizer.ggml.scores"] = [-1000.0] * len(metadata["tokenizer.ggml.tokens"])
+    ours, theirs = tokenizer_with(tmp_path, metadata), Tokenizer(read_directory(source))
+    for text in (*AWKWARD_TEXTS, *PROSE.splitlines()):
+        assert ours.encode(text) == theirs.encode(text), text
 
 
 def test_merges_over_characters_with_marked_spaces(tmp_path):

@@ -313,9 +313,11 @@ def _distilbert(metadata: Metadata) -> Layout:
 
 
 def _modern_bert(metadata: Metadata, tensors: Tensors) -> Layout:
+    # The converter takes a config's `norm_eps` for that of an RMS norm.
+    epsilon = metadata.number("{arch}.attention.layer_norm_rms_epsilon", 1e-5)
     config = {
         "model_type": "modernbert",
-        "norm_eps": metadata.number("{arch}.attention.layer_norm_epsilon"),
+        "norm_eps": metadata.number("{arch}.attention.layer_norm_epsilon", epsilon),
         "local_attention": metadata.count("{arch}.attention.sliding_window", 0) or 128,
         "layer_types": _layer_types(metadata, period=3, first=0),
         "global_rope_theta": metadata.number("{arch}.rope.freq_base", 1e4),

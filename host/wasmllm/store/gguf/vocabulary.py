@@ -121,6 +121,10 @@ class Vocabulary:
     def _sentencepiece(self) -> Json:
         """SentencePiece joins the neighbours whose union scores best, which merges can say too."""
         ids, scores = self._ids(), self._for_each_token("tokenizer.ggml.scores", 0)
+        if len(set(scores)) == 1:
+            # Made from a tokenizer.json, which has none. Trainers list the pieces best first, but
+            # for the runs of spaces.
+            scores = [-id if t.strip("▁") else -len(scores) for id, t in enumerate(self._tokens)]
         ranked = sorted(
             (-scores[id], -cut, id, token[:cut], token[cut:])
             for token, id in ids.items()
