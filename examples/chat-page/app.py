@@ -1,13 +1,13 @@
 """Serves the page in static/, and streams the model's answers to it."""
 
+import sys
 from collections.abc import Iterator
 
 from wasmllm_sdk import http, llm, variables
 
 MODEL = "llama2-chat"
-HISTORY_TOKENS = 1500
-HISTORY_MESSAGES = 41
-ANSWER_TOKENS = 500
+HISTORY_MESSAGES = 401
+ANSWER_TOKENS = 1500
 
 
 @http.handler
@@ -38,17 +38,23 @@ def message(sent: object) -> llm.Message:
 
 def answer(turns: list[llm.Message]) -> Iterator[object]:
     messages = [llm.system(variables.get("system_prompt")), *turns]
-    while len(messages) > 3 and length(messages) > HISTORY_TOKENS:
-        del messages[1:3]
-    # If the reader leaves, this block is left too, and the model stops.
-    with llm.stream_chat(MODEL, messages, max_tokens=ANSWER_TOKENS, temperature=0.4) as stream:
-        for text in stream:
-            yield {"text": text}
-    yield http.Event({"finish_reason": stream.finish_reason, "usage": stream.usage}, name="done")
-
-
-def length(messages: list[llm.Message]) -> int:
+    begun = False
     try:
-        return llm.count_tokens(MODEL, messages)
-    except llm.UnsupportedError:  # A remote server does not count tokens, so guess.
-        return sum(len(str(each.content)) for each in messages) // 3
+        # If the reader leaves, this block is left too, and the model stops.
+        with llm.stream_chat(MODEL, messages, max_tokens=ANSWER_TOKENS, temperature=0.4) as stream:
+            for piece in stream.pieces():
+                begun = True
+                yield {"thought": piece.text} if isinstance(piece, llm.Thought) else {"text": piece}
+        result = stream.result()
+        done = {"finish_reason": result.finish_reason, "tokens": result.usage.generated_token_count}
+        yield http.Event({**done, "messages": len(turns)}, name="done")
+    except llm.LlmError as error:
+        if begun:
+            print(f"error: {error}", file=sys.stderr)
+            yield {"error": "The model failed before it had finished. Try again."}
+        elif isinstance(error, llm.TooLongError) and len(turns) > 1:
+            # The model has no room for it all, so forget the oldest quarter of the exchanges.
+            forgotten = 2 * max(1, len(turns) // 8)
+            yield from answer(turns[min(forgotten, len(turns) - 1) :])
+        else:
+            raise

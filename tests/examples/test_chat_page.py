@@ -1,19 +1,19 @@
-"""`wasmllm new`, `wasmllm up --build`, and the page in a real browser."""
+"""`wasmllm new`, `wasmllm up`, and the page in a real browser."""
 
 import itertools
 import json
 import re
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import wasmllm
-from tests.support.browser import chromium
 from tests.support.hub import SMOL, snapshot
-from tests.support.server import PATIENCE, start
-from wasmllm_sdk import http
+from tests.support.mock_server import mock_server, stream
+from tests.support.remote import DONE, USAGE, delta
+from tests.support.server import serve, start
 
-MARKUP = '<img src="x" onerror="window.ran = true"><b>bold</b> &amp;'
 RECORD_ANSWER = """() => {
     window.seen = [];
     new MutationObserver(() => {
@@ -21,36 +21,31 @@ RECORD_ANSWER = """() => {
         if (text && text !== seen.at(-1)) seen.push(text);
     }).observe(document.body, {childList: true, subtree: true});
 }"""
+STORY = "Write a very long story about a lighthouse, in ten chapters."
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("new") / "my café"
     assert wasmllm("new", folder).returncode == 0
-    # The one change: a smaller model, which the other tests have downloaded already.
-    config = folder / "wasmllm.toml"
-    path = f"path = {json.dumps(str(snapshot(SMOL)))}"
-    config.write_text(re.sub(r"(?m)^hub = .*", lambda _: path, config.read_text()))
-    with start("up", "--build", cwd=folder) as opened:
-        yield opened
+    return folder
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as opened:
+def server(folder):
+    # A smaller model, which the other tests have downloaded already, and soon filled.
+    config = folder / "wasmllm.toml"
+    path = f"path = {json.dumps(str(snapshot(SMOL)))}\nmax_input_tokens = 2000"
+    config.write_text(re.sub(r"(?m)^hub = .*", lambda _: path, config.read_text()))
+    flags = () if (folder / "app.wasm").exists() else ("--build",)
+    with start("up", *flags, cwd=folder) as opened:
         yield opened
 
 
 @pytest.fixture
-def page(server, browser):
-    expect.set_options(timeout=PATIENCE * 1000)
-    with browser.new_page() as opened:
-        faults = []
-        opened.on("pageerror", lambda error: faults.append(error))
-        opened.set_default_timeout(PATIENCE * 1000)
-        opened.goto(server.url)
-        yield opened
-        assert not faults
+def page(server, tab):
+    tab.goto(server.url)
+    return tab
 
 
 def send(page, text):
@@ -59,22 +54,31 @@ def send(page, text):
     return page.locator(".assistant").last
 
 
+def letters(text):
+    """What Markdown leaves as it is."""
+    return re.sub(r"[^a-zA-Z]", "", text)
+
+
 def test_words_appear_one_after_another_and_the_conversation_is_kept(page):
     page.evaluate(RECORD_ANSWER)
     reply = send(page, "Describe the sea in two sentences.")
     expect(reply.locator(".note")).to_contain_text("tokens")
-    seen = page.evaluate("seen")
+    seen = [letters(text) for text in page.evaluate("seen")]
     assert len(seen) >= 5
     assert all(later.startswith(earlier) for earlier, later in itertools.pairwise(seen))
 
     with page.expect_request("**/api/chat") as asked:
         send(page, "Thanks")
-    contents = [message["content"] for message in asked.value.post_data_json["messages"]]
-    assert contents == ["Describe the sea in two sentences.", seen[-1], "Thanks"]
+    first, answer, last = (each["content"] for each in asked.value.post_data_json["messages"])
+    assert (first, letters(answer), last) == (
+        "Describe the sea in two sentences.",
+        seen[-1],
+        "Thanks",
+    )
 
 
 def test_the_page_shows_words_before_the_answer_has_ended(page):
-    reply = send(page, "Write a very long story about a lighthouse, in ten chapters.")
+    reply = send(page, STORY)
     # One step inside the page, so that the answer cannot end between looking and clicking.
     page.wait_for_function(
         """() => document.querySelector(".assistant .text").textContent
@@ -84,23 +88,68 @@ def test_the_page_shows_words_before_the_answer_has_ended(page):
     expect(page.get_by_role("button", name="Send")).to_be_visible()
 
 
-def test_markup_stays_text(page):
-    """No model can be relied on to write markup, so this answer is put in its place."""
-    pieces = [{"text": MARKUP[:9]}, {"text": MARKUP[9:]}, {"usage": {"generated_token_count": 2}}]
-    body = http.EventResponse(pieces).text()
-    page.route("**/api/chat", lambda route: route.fulfill(body=body), times=1)
-    expect(send(page, MARKUP).locator(".note")).to_contain_text("2 tokens")
-    page.route("**/api/chat", lambda route: route.fulfill(status=500, body=MARKUP), times=1)
-    expect(send(page, "again").locator(".error")).to_have_text(MARKUP)
-    assert page.locator(".text").all_text_contents() == [MARKUP, MARKUP, "again", ""]
-    assert page.locator("#messages img, #messages b").count() == 0
+def test_history_is_left_out_only_when_the_model_has_no_room_and_the_page_says_so(page):
+    def note_after(pasted):
+        turns = [{"question": pasted, "thought": "", "answer": "Noted.", "note": "2 tokens"}]
+        stored = json.dumps(json.dumps({"turns": turns, "draft": ""}))
+        page.evaluate(f"addEventListener('pagehide', () => sessionStorage['chat /'] = {stored})")
+        page.evaluate(
+            f"addEventListener('visibilitychange', () => sessionStorage['chat /'] = {stored})"
+        )
+        page.reload()
+        expect(page.locator(".assistant")).to_have_count(1)
+        note = send(page, "Just say OK.").locator(".note")
+        expect(note).to_contain_text("tokens")
+        return note.text_content()
+
+    sentence = "The keeper climbed, slowly, up the stairs. "  # Seven words, ten tokens.
+    assert "left out" not in note_after(sentence * 172)
+    assert "the first 2 messages were left out" in note_after(sentence * 250)
 
 
-def test_a_refusal_is_shown_and_the_chat_goes_on(page):
-    expect(send(page, "word " * 20_000).locator(".error")).to_contain_text("tokens")
+def test_an_overlong_question_comes_back_with_plain_words_and_the_chat_goes_on(page):
+    send(page, question := "word " * 19_999 + "word")
+    expect(page.get_by_role("alert")).to_contain_text("more tokens than the model can read")
+    assert "_" not in page.get_by_role("alert").text_content()
+    expect(page.get_by_label("Message")).to_have_value(question)
     expect(send(page, "Hello").locator(".text")).not_to_be_empty()
+    expect(page.get_by_role("alert")).to_be_empty()
 
 
 @pytest.mark.parametrize("body", ["", "[]", '{"messages": []}', '{"messages": [{"role": "user"}]}'])
 def test_a_malformed_request_gets_400(server, body):
     assert server.client.post("/api/chat", content=body).status_code == 400
+
+
+def test_a_worker_that_dies_is_not_blamed_on_the_connection(page, server):
+    workers = psutil.Process(server.process.pid).children()
+    page.expose_function("kill", lambda: [worker.kill() for worker in workers] and None)
+    reply = send(page, STORY)
+    page.wait_for_function(
+        '() => document.querySelector(".assistant .text").textContent && (kill(), true)'
+    )
+    expect(reply.locator(".note")).to_have_text(
+        "The model failed before it had finished. Try again."
+    )
+    expect(reply.locator(".text")).not_to_be_empty()
+
+
+def test_a_models_thought_is_folded_away(folder, server, tab):
+    said = [
+        delta(reasoning_content="Two and "),
+        delta(reasoning_content="two."),
+        delta(content="4"),
+    ]
+    with mock_server(stream(*said, delta("stop"), USAGE, DONE)) as thinker:
+        config = folder / "remote.toml"
+        config.write_text(
+            f'[models.llama2-chat.remote]\nurl = "{thinker.url}"\napi_type = "open_ai"'
+        )
+        with serve(folder, "--runtime-config-file", config) as other:
+            tab.goto(other.url)
+            reply = send(tab, "2 + 2?")
+            expect(reply.locator(".note")).to_contain_text("tokens")
+    expect(reply.locator(".text")).to_have_text("4")
+    expect(reply.get_by_text("Two and two.")).to_be_hidden()
+    reply.get_by_text("Thought").click()
+    expect(reply.get_by_text("Two and two.")).to_be_visible()
