@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.apps import digest_of
+from wasmllm.apps.scaffold import LANGUAGES, create_app
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -17,7 +20,7 @@ def source(tmp_path):
     """As in a fresh clone."""
     source = tmp_path / "source"
     built = shutil.ignore_patterns("*.so", "*.wasm", "__pycache__", "*.egg-info", "_bindings")
-    for name in ("host", "guest-sdk", "wit"):
+    for name in ("host", "guest-sdk", "wit", "examples/chat-page"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=built)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -59,3 +62,10 @@ def test_a_wheel_builds_without_a_compiler_and_has_all_else(source, tmp_path):
     assert said.startswith(str(installed))
     assert "not compiled" in said
     assert "install a C compiler" in said
+
+    for language in LANGUAGES:
+        ours, wheels = (tmp_path / origin / language for origin in ("checkout", "wheel"))
+        create_app(ours, language)
+        command = [sys.executable, "-m", "wasmllm", "new", wheels, "--language", language]
+        subprocess.run(command, cwd=installed, check=True)
+        assert digest_of(wheels) == digest_of(ours)

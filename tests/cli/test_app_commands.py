@@ -20,7 +20,7 @@ from wasmllm.machine import cache_directory
 
 
 def test_a_new_app_is_the_whole_example_and_passes_its_own_tests(tmp_path):
-    create_app(folder := tmp_path / 'my "café"')
+    create_app(folder := tmp_path / 'my "café"', "python")
     assert load_manifest(folder).name == 'my "café"'
     example = ROOT / "examples/chat-page"
     for file in (*example.glob("*.py"), *example.glob("static/*"), example / "wasmllm.toml"):
@@ -31,7 +31,7 @@ def test_a_new_app_is_the_whole_example_and_passes_its_own_tests(tmp_path):
 def test_new_overwrites_nothing(tmp_path):
     (tmp_path / "app.py").write_text("mine")
     with pytest.raises(ConfigError, match=r"app\.py exists already"):
-        create_app(tmp_path)
+        create_app(tmp_path, "python")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("app.py", "mine")]
 
 

@@ -1,8 +1,9 @@
-"""`wasmllm new`, `wasmllm up`, and the page in a real browser."""
+"""`wasmllm new` in each language, `wasmllm up`, and the page in a real browser."""
 
 import itertools
 import json
 import re
+import shutil
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from tests.support.hub import SMOL, snapshot
 from tests.support.mock_server import mock_server, stream
 from tests.support.remote import DONE, USAGE, delta
 from tests.support.server import serve, start
+from tests.support.typescript import typescript_guest
 
 RECORD_ANSWER = """() => {
     window.seen = [];
@@ -24,10 +26,12 @@ RECORD_ANSWER = """() => {
 STORY = "Write a very long story about a lighthouse, in ten chapters."
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+@pytest.fixture(scope="module", params=["python", "typescript"])
+def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("new") / "my café"
-    assert wasmllm("new", folder).returncode == 0
+    assert wasmllm("new", folder, "--language", request.param).returncode == 0
+    if request.param == "typescript":  # The same app, built once for all tests.
+        shutil.copy(typescript_guest(), folder / "app.wasm")
     return folder
 
 

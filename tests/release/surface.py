@@ -12,6 +12,7 @@ import re
 import socket
 from pathlib import Path
 
+from tests.release.typescript import typescript_names
 from tests.support.tiny_models import tiny_model
 
 REQUIRED = " > required"
@@ -124,6 +125,7 @@ def surface(installation, scratch):
     accepted = installation.python("-c", _TRY_CONFIGS, scratch / "line.toml", *UNDECLARED_KEYS)
     facts |= {f"config > {line}": True for line in accepted.splitlines()}
     paths = COMPOSED_PATHS.union(BODIES, filter(re.compile(r"(/[\w.-]+)+").fullmatch, strings))
+    facts |= typescript_names(host / "apps/template/wasmllm-sdk/src")
     return facts | _wit(sdk / "wit") | _routes(installation, paths, scratch)
 
 

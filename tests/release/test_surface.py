@@ -1,11 +1,14 @@
 """Today's public surface beside each release's, and proof that the comparison sees a break."""
 
 import functools
+import shutil
 
 import pytest
 
 from tests.release.releases import TODAY, installed
 from tests.release.surface import breaks, surface
+from tests.release.typescript import typescript_names
+from tests.support.guests import ROOT
 
 PLUGIN, WIT = "wasmllm/plugin.py", "wasmllm_sdk/wit/llm.wit"
 WORLDS, STORE = "wasmllm_sdk/wit/worlds.wit", "wasmllm_sdk/key_value.py"
@@ -83,3 +86,16 @@ def test_additions_are_no_break(surface_of, tmp_path):
     grown = first.edited(tmp_path / "grown", ADDITIONS)
     assert breaks(surface_of(first), surface_of(grown)) == []
     assert surface_of(grown).keys() - surface_of(first).keys()
+
+
+def test_a_lost_typescript_name_is_seen(tmp_path):
+    source = ROOT / "guest-sdk/typescript/src"
+    shutil.copytree(source, edited := tmp_path / "src")
+    for file, name in (("llm/index", "rerank"), ("llm/options", "minP"), ("key-value", "getText")):
+        path = edited / f"{file}.ts"
+        path.write_text(path.read_text().replace(name, "renamed"))
+    assert breaks(typescript_names(source), typescript_names(edited)) == [
+        "typescript > keyValue.Store > .getText: is gone",
+        "typescript > llm.Options > .minP: is gone",
+        "typescript > llm.rerank: is gone",
+    ]
