@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +79,11 @@ def test_the_app_on_spins_js_sdk(server):
         assert len(answer["reply"].split()) >= 3
         assert 3 <= answer["usage"]["generatedTokenCount"] <= 40
     assert server.client.post("/tickets").status_code == 400
+
+
+def test_the_documents_app_passes_its_own_tests():
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_app.py"]
+    subprocess.run(command, cwd=ROOT / "examples/document-qa", check=True)
 
 
 def test_questions_are_answered_from_the_documents_as_they_are_now(server, folder):

@@ -66,7 +66,7 @@ def test_a_statement_ends_with_its_request(open_app, statement):
 def test_no_worker_outlives_a_host_that_is_killed(tmp_path):
     program = f"""
 import contextlib, pathlib
-from tests.sql.conftest import App
+from tests.support.sql import App
 sql = App(pathlib.Path({str(tmp_path)!r}), contextlib.ExitStack()).connect()
 print(sql.process().pid, flush=True)
 sql({UNSTOPPABLE[1]!r})

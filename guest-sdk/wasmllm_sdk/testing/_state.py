@@ -19,6 +19,7 @@ from wasmllm_sdk._bindings.imports import (
     spin_variables,
 )
 from wasmllm_sdk.http import Request, Response, _fetch
+from wasmllm_sdk.testing._sqlite_vec import with_sqlite_vec
 
 
 class _Fake:
@@ -70,7 +71,9 @@ class FakeSqlite(_Fake):
         return database
 
     def _connect(self, file: str) -> sqlite3.Connection:
-        database = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+        database = with_sqlite_vec(
+            lambda: sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+        )
         self._patches.callback(database.close)
         database.text_factory = lambda data: data.decode(errors="replace")
         database.set_authorizer(self._authorizer)

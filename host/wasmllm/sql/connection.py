@@ -196,6 +196,11 @@ class Connection:
                 )
             case apsw.AuthError():
                 return StateError(f"{error}: ATTACH, and pragmas that reach the host, are denied")
+            case apsw.Error() if "Could not insert a new vector chunk" in str(error):
+                return StateError(  # sqlite-vec drops the cause.
+                    f"{error}: it may be over an eighth of `limits.host_memory_mib` (lower the "
+                    "table's `chunk_size`), or the file may have reached `limits.database_mib`"
+                )
         return StateError(str(error)[:_MESSAGE_CHARACTERS])
 
 

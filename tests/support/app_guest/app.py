@@ -16,7 +16,7 @@ from wit_world.imports import (
     wasi_config,
 )
 
-from wasmllm_sdk import http, key_value, llm, sqlite, variables
+from wasmllm_sdk import collection, http, key_value, llm, sqlite, variables
 from wasmllm_sdk._bindings import Err
 from wasmllm_sdk._bindings.imports import keyvalue_atomics, keyvalue_batch, keyvalue_store
 
@@ -31,6 +31,7 @@ RAW = (
     sqlite_2,
 )
 MODULES = (*RAW, wasi_config, keyvalue_atomics, keyvalue_store, http, key_value, llm, sqlite)
+MORE = (collection, variables, os, sys)
 
 
 def failure(function, *arguments, **keywords):
@@ -45,7 +46,7 @@ def failure(function, *arguments, **keywords):
 
 @http.handler
 def handle(request):
-    modules = {module.__name__.split(".")[-1]: module for module in (*MODULES, variables, os, sys)}
+    modules = {module.__name__.split(".")[-1]: module for module in (*MODULES, *MORE)}
     scope = {"call": SimpleNamespace(request=request, failure=failure, Err=Err, **modules)}
     exec(unquote(request.headers["x-script"]), scope)
     result = scope["result"]
