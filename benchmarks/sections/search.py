@@ -56,8 +56,8 @@ def run(bench: Bench) -> Iterator[Result]:
         def each_query(search: Callable[[bytes], object]) -> Callable[[], float]:
             return lambda: 1000 * seconds(lambda: [search(x.tobytes()) for x in queries]) / QUERIES
 
-        searches = partial(post, "/nearest/large"), partial(post, "/nearest/small"), alone
-        large, small, bare = bench.take_turns(*map(each_query, searches))
+        ours = (each_query(partial(post, f"/nearest/{name}")) for name in ROWS)
+        small, large, bare = bench.take_turns(*ours, each_query(alone))
         work = "The nearest 10 of 100,000 vectors of 384"
         yield Result(work, "ms", large, bare, "sqlite-vec alone", "none", at_most=200)
         yield Result("Ten times the vectors", "ms", large, small, "10,000", at_most=10)
@@ -73,11 +73,12 @@ def run(bench: Bench) -> Iterator[Result]:
             call = json.dumps({"query": QUESTION, **options}).encode()
             return 1000 * seconds(lambda: post("/search/large", call))
 
-        for work, options in {
+        searches: dict[str, dict[str, object]] = {
             "by vector": {"mode": "vector"},
             "by vector and keyword": {},
             "by both, filtered to 1%": {"where": {"part": 7}},
-        }.items():
+        }
+        for work, options in searches.items():
             [times] = bench.take_turns(partial(search, **options))
             yield Result(f"A collection of 100,000 texts, {work}", "ms", times)
 
