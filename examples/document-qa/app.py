@@ -41,7 +41,7 @@ def update_index(database: sqlite.Connection, passages: Collection) -> None:
         database.execute("DELETE FROM indexed WHERE document = ?", [name])
     for name, file in files.items():
         if (version := file.stat().st_mtime_ns) != indexed.get(name):
-            text = file.read_text("utf-8-sig", errors="replace")
+            text = file.read_text("utf-8", errors="replace").removeprefix("\ufeff")
             passages.replace(split(name, text), where={"document": name})
             database.execute("INSERT OR REPLACE INTO indexed VALUES (?, ?)", [name, version])
 

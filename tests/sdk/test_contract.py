@@ -112,6 +112,7 @@ def test_a_counter_refuses_what_it_cannot_count(run):
         ("SELECT :x a, $2 b, :x c", [1, 2], [1, 2, 1]),
         ("SELECT CAST(x'61ff' AS TEXT)", [], ["a\ufffd"]),
         ("PRAGMA foreign_keys", [], [1]),
+        ("SELECT vec_distance_l2(?, '[3, 4]')", [bytes(8)], [5.0]),
     ],
 )
 def test_values_go_through_a_database(run, statement, parameters, row):

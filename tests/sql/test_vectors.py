@@ -55,9 +55,18 @@ def test_it_reads_no_file_and_is_within_the_limits(open_app):
             sql(f"INSERT INTO {table} (a) {endless} SELECT zeroblob({size}) FROM n")
 
 
+def test_a_query_that_crashes_sqlite_vec_is_only_an_error(open_app):
+    app = open_app()
+    sql, beside = app.connect(), app.connect()
+    sql(TABLE), sql(FILL), beside("BEGIN"), beside("DELETE FROM v WHERE rowid = 1")
+    with pytest.raises(StateError, match="crashed"):
+        sql("SELECT * FROM v WHERE a MATCH '[1,1,1,1]' AND k = 2 AND name > ?", None)
+    beside("COMMIT")
+    assert app.connect(sql.guest)("SELECT count(*) FROM v") == [(9,)]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_damaged_tables_and_odd_arguments_reach_nobody_else(open_app, seed):
-    """Some of these crash sqlite-vec."""
     app, chance = open_app(), random.Random(seed)
     beside, guest = app.connect(), app.guest()
     beside("CREATE TEMP TABLE mine AS SELECT 1"), beside(TABLE), beside(FILL)
