@@ -14,7 +14,7 @@ from tests.support.mock_server import mock_server, stream
 from tests.support.remote import DONE, called, delta
 from tests.support.server import serve
 from tests.support.tiny_models import tiny_model
-from wasmllm_sdk import key_value, llm, sqlite, variables
+from wasmllm_sdk import collection, key_value, llm, sqlite, variables
 from wasmllm_sdk.testing import FakeKeyValue, FakeLlm, FakeSqlite, FakeVariables
 
 MODELS = {"chat": "llama", "other": "llama", "embedder": "bert", "reranker": "bert-reranker"}
@@ -58,7 +58,9 @@ def on_fakes(function, *arguments):
     letters = "a b c d e f g h i j k l m n o p"
     model = FakeLlm(lambda request: ACTION if request.model == "agent" else letters, models=GRANTED)
     with model, FakeKeyValue(), FakeSqlite(), FakeVariables({"greeting": "héllo"}):
-        return function(SimpleNamespace(failure=failure, **modules), *arguments)
+        return function(
+            SimpleNamespace(failure=failure, collection=collection, **modules), *arguments
+        )
 
 
 @pytest.fixture(params=["fakes", "host"])
@@ -152,6 +154,26 @@ def test_each_connection_has_its_own_transaction(run):
             return [*seen, reader.execute("SELECT a FROM own")]
 
     assert run(case) == [[], 0, True, 2, 2, [{"a": 1}, {"a": 2}]]
+
+
+def test_a_collection_filters_reranks_and_keeps_to_its_model(run):
+    def case(call):
+        texts = ["red fox", "blue bird", "red fish", "green frog"]
+        with call.sqlite.open() as database:
+            notes = call.collection.Collection(database, "notes", model="embedder")
+            notes.add(call.collection.Entry(x, x, {"n": n}) for n, x in enumerate(texts))
+            found = notes.search("red", where={"n": {"$lt": 3}}, reranker="reranker")
+            ranked = call.llm.rerank("reranker", "red", texts[:3]).results
+            [nearest] = notes.search("blue bird", limit=1, mode="vector")
+            database.execute("UPDATE wasmllm_collections SET model = 'older'")
+            refusal = call.failure(notes.search, "red")
+        scores = {x.id: x.score for x in found}, {x.document: x.score for x in ranked}
+        return *scores, nearest.id, refusal
+
+    found, ranked, nearest, refusal = run(case)
+    assert found == pytest.approx(ranked)
+    assert list(found.values()) == sorted(found.values(), reverse=True)
+    assert (nearest, kinds([refusal])) == ("blue bird", ["CollectionError"])
 
 
 def test_variables(run):
