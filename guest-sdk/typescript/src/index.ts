@@ -2,6 +2,7 @@
 
 /// <reference path="../generated/host.d.ts" />
 
+export * as collection from "./collection/index.js";
 export * as http from "./http/index.js";
 export * as keyValue from "./key-value.js";
 export * as llm from "./llm/index.js";
