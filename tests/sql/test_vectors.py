@@ -59,10 +59,14 @@ def test_a_query_that_crashes_sqlite_vec_is_only_an_error(open_app):
     app = open_app()
     sql, beside = app.connect(), app.connect()
     sql(TABLE), sql(FILL), beside("BEGIN"), beside("DELETE FROM v WHERE rowid = 1")
-    with pytest.raises(StateError, match="crashed"):
-        sql("SELECT * FROM v WHERE a MATCH '[1,1,1,1]' AND k = 2 AND name > ?", None)
+    guest = app.guest()
+    for _ in range(3):
+        with pytest.raises(StateError, match="statement crashed"):
+            app.connect(guest)(f"{USES[2]} AND name > ?", None)
+    with pytest.raises(StateError, match="3 times"):
+        app.connect(guest)
     beside("COMMIT")
-    assert app.connect(sql.guest)("SELECT count(*) FROM v") == [(9,)]
+    assert sql("SELECT count(*) FROM v") == [(9,)]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,6 +10,8 @@ from wasmllm.capabilities.state.remote import Loan
 from wasmllm.sandbox import Err, Guest, Interface, Pending, Variant
 from wasmllm.sql.connection import Full, Row, StateError
 
+_MOST_WORKERS = 3
+"""For one guest. Each crash costs the host a process and a line of its log."""
 _CASES = {int: "integer", float: "real", str: "text", bytes: "blob", type(None): "null"}
 
 
@@ -61,11 +63,15 @@ class Sqlite:
         self._labels = Labels(guest, "sqlite_databases", databases)
         self._borrow = borrow
         self._loan: Loan | None = None
+        self._loans = 0
 
     def connection_open(self, label: str) -> Connection:
         database = self._labels.require(label)
         if self._loan is None or self._loan.has_ended:
+            if self._loans == _MOST_WORKERS:
+                raise StateError(f"SQL has crashed {self._loans} times, the most for one request")
             self._loan = self._borrow()
+            self._loans += 1
         return Connection(Session(database, self._guest, self._loan.connect(database.path)))
 
     connection_open_async = connection_open
