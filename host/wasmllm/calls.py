@@ -73,6 +73,13 @@ class Call(Generic[Result]):
         self._chunks: list[Chunk] = []
         self._ending: Ending | None = None
         self._listeners: list[Callable[[Outcome], None]] = []
+        self.on_news: Callable[[], None] = lambda: None
+        """For a reader that waits for other things too. Called when `has_news` may have changed."""
+
+    @property
+    def has_news(self) -> bool:
+        """Whether a read would return at once."""
+        return bool(self._chunks) or self._ending is not None
 
     def listen(self, listener: Callable[[Outcome], None]) -> None:
         """Before the call is handed on. It is told once, by the thread that closes the call."""
@@ -136,12 +143,13 @@ class Call(Generic[Result]):
         return outcome
 
     def _is_ready(self, deadline: Deadline) -> bool:
-        return bool(self._chunks) or self._ending is not None or deadline.was_cut_short
+        return self.has_news or deadline.was_cut_short
 
     def _wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
         self._signal.notify()
+        self.on_news()
 
     def _take(self, deadline: Deadline) -> Chunk | None:
         with self._changed:

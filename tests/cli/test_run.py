@@ -129,3 +129,21 @@ def test_no_worker_outlives_an_interrupted_or_killed_host(config, how, code):
             host.kill()
     assert (host.returncode, errors.strip()) == (code, b"")
     eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_command_awaits_several_generations(config):
+    script = """
+import asyncio
+from wasmllm_sdk import llm
+async def both():
+    await asyncio.sleep(0.01)
+    return await asyncio.gather(*(llm.stream("tiny", "hi", choices=[x]) for x in "ab"))
+print([answer.text for answer in asyncio.run(both())])
+"""
+    result = run(script, "--runtime-config-file", config, "--ai-model=tiny")
+    assert result.stdout == "['a', 'b']\n", result.stderr
+
+
+def test_a_long_print_arrives_whole():
+    result = run("import sys; print('x' * 200_000); print('é' * 3_000_000, file=sys.stderr)")
+    assert (result.stdout, result.stderr) == ("x" * 200_000 + "\n", "é" * 3_000_000 + "\n")

@@ -1,7 +1,8 @@
 import json
 from dataclasses import asdict, dataclass, field
+from datetime import UTC, date, datetime
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import jsonschema
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from wasmllm_sdk import llm
 from wasmllm_sdk.llm._schema import from_json
+from wasmllm_sdk.testing import FakeLlm
 
 
 class Colour(Enum):
@@ -87,3 +89,20 @@ def test_a_field_with_a_default_is_optional():
 def test_a_type_without_a_json_form_is_named(kind):
     with pytest.raises(TypeError, match="no JSON form"):
         llm.json_schema(kind)
+
+
+class Booking(TypedDict):
+    day: date
+    starts: "NotRequired[datetime]"
+    guests: Annotated[NotRequired[list[str]], "Their names"]
+
+
+def test_a_typed_dict_with_dates_is_extracted():
+    with FakeLlm('{"day": "2024-02-29", "starts": "2024-02-29t19:30:00z"}') as fake:
+        booking = llm.extract("any", "Book it", Booking)
+    starts = datetime(2024, 2, 29, 19, 30, tzinfo=UTC)
+    assert booking == {"day": starts.date(), "starts": starts}
+    schema = llm.json_schema(Booking)
+    assert (schema["required"], len(fake.requests)) == (["day"], 1)
+    assert schema["properties"]["day"] == {"type": "string", "format": "date"}
+    assert schema["properties"]["guests"]["description"] == "Their names"

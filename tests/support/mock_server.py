@@ -1,5 +1,6 @@
 """A loopback HTTP server that plays a script: one function for each request, the last repeated."""
 
+import itertools
 import json
 import threading
 import time
@@ -39,12 +40,15 @@ def reply(body, status=200, content_type="application/json", **headers):
     return act
 
 
-def stream(*events, then="end"):
-    """Bytes go as they are, and anything else as an event. `then` may be "cut" or "stall"."""
+def stream(*events, then="end", source=()):
+    """Bytes go as they are, and anything else as an event. `then` may be "cut" or "stall".
+
+    `source` gives more events, each when it is wanted.
+    """
 
     def act(handler):
         _begin(handler, 200, content_type="text/event-stream", transfer_encoding="chunked")
-        for event in events:
+        for event in itertools.chain(events, source):
             data = event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode()
             handler.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         if then == "end":

@@ -1,11 +1,11 @@
 """A guest's own requests."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
-from wasmllm_sdk import _host
+from wasmllm_sdk import _host, _waiting
 from wasmllm_sdk._bindings import Err, Ok
 from wasmllm_sdk._bindings.imports import http_outgoing_handler, http_types
 from wasmllm_sdk.http import _wire
@@ -17,11 +17,20 @@ _SCHEMES: dict[str, http_types.Scheme] = {
     "http": http_types.Scheme_Http(),
     "https": http_types.Scheme_Https(),
 }
+_MAX_SECONDS = 1e9
 _ALLOWED_IN_URLS = "!$%&'()*+,/:;=?@[]"
 
 
 class FetchError(ConnectionError):
     """A request was denied, or got no whole response. An error status is not one of these."""
+
+
+class ConnectTimeout(FetchError, TimeoutError):
+    """No connection was made in time."""
+
+
+class ReadTimeout(FetchError, TimeoutError):
+    """The server was silent for too long."""
 
 
 def fetch(
@@ -42,7 +51,7 @@ def fetch(
         if body is not None:
             raise TypeError("give `body` or `json`, not both")
         body = to_json(json)
-    if not 0 < timeout <= 1e9:
+    if not 0 < timeout <= _MAX_SECONDS:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout}")
     method = _host.text(method or ("GET" if body is None else "POST"), "the method").upper()
     request = Request(
@@ -55,35 +64,65 @@ def fetch(
     return send(request, timeout)
 
 
+def seconds(timeout: object) -> float:
+    """A library's time-out. Where it has none, the request's own time still ends the wait."""
+    if not isinstance(timeout, int | float):
+        return _MAX_SECONDS
+    return min(max(0, timeout), _MAX_SECONDS)
+
+
 def _exception(code: http_types.ErrorCode) -> FetchError:
     if isinstance(code, http_types.ErrorCode_HttpRequestDenied):
         return FetchError(
             "the request was denied; add its host to the component's `allowed_outbound_hosts` "
             "in spin.toml"
         )
-    return FetchError(f"the request failed: {_wire.describe(code)}")
+    kinds: dict[type, type[FetchError]] = {
+        http_types.ErrorCode_ConnectionTimeout: ConnectTimeout,
+        http_types.ErrorCode_ConnectionReadTimeout: ReadTimeout,
+    }
+    return kinds.get(type(code), FetchError)(f"the request failed: {_wire.describe(code)}")
+
+
+def send(request: Request, timeout: float) -> Response:
+    with _start(request, timeout) as future:
+        with future.subscribe() as ready:
+            ready.block()
+        return _response(future)
+
+
+async def send_async(request: Request, timeout: float) -> Response:
+    if not _waiting.can_wait():
+        return send(request, timeout)
+    with _start(request, timeout) as future:
+        await _waiting.until_ready(future.subscribe)
+        return _response(future)
 
 
 @_host.translating(_exception, "FakeFetch")
-def send(request: Request, timeout: float) -> Response:
+def _start(request: Request, timeout: float) -> http_types.FutureIncomingResponse:
     outgoing = _outgoing(request)
     body = outgoing.body()
     options = http_types.RequestOptions()
     options.set_connect_timeout(nanoseconds := int(timeout * 1e9))
     options.set_first_byte_timeout(nanoseconds)
     options.set_between_bytes_timeout(nanoseconds)
-    with http_outgoing_handler.handle(outgoing, options) as future:
-        with suppress(_wire.Disconnected):  # The response or its error says why.
-            _wire.write_body(body, request.chunks())
-        with future.subscribe() as ready:
-            ready.block()
-        outcome = future.get()
+    future = http_outgoing_handler.handle(outgoing, options)
+    # If the server takes no more, the response or its error says why.
+    with suppress(_wire.Disconnected), _wire.writing(body) as write:
+        for chunk in request.chunks():
+            write(chunk)
+    return future
+
+
+def _response(future: http_types.FutureIncomingResponse) -> Response:
+    outcome = future.get()
     assert isinstance(outcome, Ok)
     if isinstance(outcome.value, Err):
         raise _exception(outcome.value.value)
     incoming = outcome.value.value
     headers = _wire.read_headers(incoming)
-    return Response(_read(incoming), status=incoming.status(), headers=headers)
+    return Response(_Download(incoming), status=incoming.status(), headers=headers)
 
 
 def _outgoing(request: Request) -> http_types.OutgoingRequest:
@@ -100,9 +139,42 @@ def _outgoing(request: Request) -> http_types.OutgoingRequest:
     return outgoing
 
 
-def _read(incoming: http_types.IncomingResponse) -> Iterator[bytes]:
-    with incoming:
-        try:
-            yield from _wire.read_body(incoming)
-        except ConnectionError as error:
-            raise FetchError(str(error)) from None
+class _Download:
+    """A response's body, to be read in one way or the other. Dropping it stops the transfer."""
+
+    def __init__(self, incoming: http_types.IncomingResponse) -> None:
+        self._chunks = _read(incoming)
+        self._async_chunks: AsyncIterator[bytes] | None = _read_async(incoming)
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._async_chunks = None
+        return self._chunks
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self._async_chunks is not None:
+            async for chunk in self._async_chunks:
+                yield chunk
+
+    def close(self) -> None:
+        self._async_chunks = None
+        self._chunks.close()
+
+
+def _read(incoming: http_types.IncomingResponse) -> Generator[bytes, None, None]:
+    with _reading(), incoming:
+        yield from _wire.read_body(incoming)
+
+
+async def _read_async(incoming: http_types.IncomingResponse) -> AsyncIterator[bytes]:
+    with _reading():
+        async for chunk in _wire.read_body_async(incoming):
+            yield chunk
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError as error:
+        kind = ReadTimeout if isinstance(error, _wire.Stalled) else FetchError
+        raise kind(str(error)) from None

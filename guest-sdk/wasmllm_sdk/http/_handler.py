@@ -1,21 +1,20 @@
 """Guests that answer requests, as `wasi:http/incoming-handler`."""
 
-import itertools
+import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import closing
-from functools import cached_property
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from wasmllm_sdk import llm
+from wasmllm_sdk import _waiting, llm
 from wasmllm_sdk._bindings import Ok
 from wasmllm_sdk._bindings.imports import http_types
-from wasmllm_sdk.http import _wire
+from wasmllm_sdk.http import _wire, _wsgi
 from wasmllm_sdk.http._headers import Headers
 from wasmllm_sdk.http._messages import HttpError, Request, Response
 
-Answer = Callable[[Request], Response]
+Answer = Callable[[Request], Response | Awaitable[Response]]
 Handle = TypeVar("Handle", bound=Answer)
 
 _STATUSES: dict[type[Exception], int] = {
@@ -31,43 +30,98 @@ _STATUSES: dict[type[Exception], int] = {
 def handler(handle: Handle) -> Handle:
     """Make `handle` what `wasmllm up` calls for a request. It stays an ordinary function.
 
-    The response starts when the first piece of its body is ready. An exception before that becomes
-    an error status; one after it cuts the stream.
+    It may be async. The response starts when the first piece of its body is ready. An exception
+    before that becomes an error status; one after it cuts the stream.
     """
+    _export(handle, vars(sys.modules[handle.__module__]))
+    return handle
 
+
+def serve(app: Callable[..., Any]) -> None:
+    """At the top level of the app's module: make a WSGI or ASGI app the handler."""
+    if not callable(app):
+        raise TypeError(f"serve takes a WSGI or ASGI app, not {type(app).__name__}")
+    if _is_asgi(app):
+        from wasmllm_sdk.http import _asgi  # Only here, since it imports asyncio.
+
+        _export(partial(_asgi.answer, app), sys._getframe(1).f_globals)
+    else:
+        _export(partial(_wsgi.answer, app), sys._getframe(1).f_globals)
+
+
+def _is_asgi(app: Callable[..., Any]) -> bool:
+    if inspect.iscoroutinefunction(app) or inspect.iscoroutinefunction(type(app).__call__):
+        return True
+    try:
+        inspect.signature(app).bind("environ", "start_response")
+    except TypeError:
+        return True
+    return False
+
+
+def _export(handle: Answer, module: dict[str, Any]) -> None:
     class IncomingHandler:
         def handle(
             self, request: http_types.IncomingRequest, outparam: http_types.ResponseOutparam
         ) -> None:
             try:
-                _serve(handle, request, outparam)
-            except _wire.Disconnected:
-                pass
+                _serve(handle, _Received(request), outparam)
             except BaseException as error:
                 _log(error)  # Left to escape, it would reach the host as a bare trap.
             finally:
                 sys.stdout.flush()
 
     # componentize-py looks for the export under this name, in the app's module.
-    vars(sys.modules[handle.__module__])["IncomingHandler"] = IncomingHandler
-    return handle
+    module["IncomingHandler"] = IncomingHandler
 
 
-def _serve(
-    handle: Answer, incoming: http_types.IncomingRequest, outparam: http_types.ResponseOutparam
-) -> None:
+def _serve(handle: Answer, request: Request, outparam: http_types.ResponseOutparam) -> None:
     try:
-        response = handle(_Received(incoming))
-        if not isinstance(response, Response):
-            raise TypeError(f"a handler returns an http.Response, not {type(response).__name__}")
-        outgoing, chunks = _begin(response)
+        answer = handle(request)
     except Exception as error:
-        response = _failure(error)
-        outgoing, chunks = _begin(response)
-    with closing(response):
-        body = outgoing.body()
-        http_types.ResponseOutparam.set(outparam, Ok(outgoing))
-        _wire.write_body(body, chunks)
+        answer = _failure(error)
+    if inspect.iscoroutine(answer) or (isinstance(answer, Response) and answer._needs_loop):
+        _waiting.run(_send_async(answer, request, outparam))
+    else:
+        _send(answer, request, outparam)
+
+
+def _send(answer: object, request: Request, outparam: http_types.ResponseOutparam) -> None:
+    try:
+        response = _checked(answer)
+        chunks = response.chunks()
+        outgoing = _head(response, first := next(chunks, b""))
+    except Exception as error:
+        return _send(_failure(error), request, outparam)
+    try:
+        with _wire.writing(_begin(outgoing, outparam)) as write:
+            write(first)
+            for chunk in chunks:
+                write(chunk)
+    except Exception as error:
+        _log_cut(error, request, response)
+    response.close()
+
+
+async def _send_async(
+    answer: object, request: Request, outparam: http_types.ResponseOutparam
+) -> None:
+    """All in one task, since a time-out or a task group may span the pieces of a body."""
+    try:
+        response = _checked(await answer if inspect.iscoroutine(answer) else answer)
+        chunks = aiter(response)
+        outgoing = _head(response, first := await anext(chunks, b""))
+    except Exception as error:
+        return _send(_failure(error), request, outparam)
+    try:
+        with _wire.writing(_begin(outgoing, outparam)) as write:
+            write(first)
+            async for chunk in chunks:
+                write(chunk)
+    except Exception as error:
+        _log_cut(error, request, response)
+    await response._close_async()
+    await _waiting.other_tasks()
 
 
 class _Received(Request):
@@ -101,9 +155,13 @@ def _name(case: http_types.Method | http_types.Scheme) -> str:
     return getattr(case, "value", None) or type(case).__name__.partition("_")[2].upper()
 
 
-def _begin(response: Response) -> tuple[http_types.OutgoingResponse, Iterable[bytes]]:
-    chunks = response.chunks()
-    first = next(chunks, b"")
+def _checked(response: object) -> Response:
+    if not isinstance(response, Response):
+        raise TypeError(f"a handler returns an http.Response, not {type(response).__name__}")
+    return response
+
+
+def _head(response: Response, first: bytes) -> http_types.OutgoingResponse:
     if first:
         # Or a browser could take a user's text for a page.
         response.headers.setdefault("content-type", "text/plain; charset=utf-8")
@@ -112,7 +170,15 @@ def _begin(response: Response) -> tuple[http_types.OutgoingResponse, Iterable[by
     outgoing = http_types.OutgoingResponse(_wire.host_headers(response.headers))
     if response.status != 200:
         outgoing.set_status_code(response.status)
-    return outgoing, itertools.chain((first,), chunks)
+    return outgoing
+
+
+def _begin(
+    outgoing: http_types.OutgoingResponse, outparam: http_types.ResponseOutparam
+) -> http_types.OutgoingBody:
+    body = outgoing.body()
+    http_types.ResponseOutparam.set(outparam, Ok(outgoing))
+    return body
 
 
 def _failure(error: Exception) -> Response:
@@ -124,6 +190,14 @@ def _failure(error: Exception) -> Response:
     if isinstance(error, llm.LlmError) and error.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(error.retry_after))
     return response
+
+
+def _log_cut(error: Exception, request: Request, response: Response) -> None:
+    """Some responses give the length of a body that they leave out."""
+    if isinstance(error, _wire.Incomplete) and (request.method == "HEAD" or response.status == 304):
+        return
+    if not isinstance(error, _wire.Disconnected):
+        _log(error)
 
 
 def _log(error: BaseException) -> None:

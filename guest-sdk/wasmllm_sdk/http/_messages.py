@@ -1,16 +1,20 @@
 """Requests and responses, which need no host: a test can make and read both."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ParamSpec, Self
 from urllib.parse import parse_qsl, unquote
 
-from wasmllm_sdk import _host
+from wasmllm_sdk import _host, _waiting
 from wasmllm_sdk.http._headers import Fields, Headers
 
-Body = str | bytes | Iterable[str | bytes]
+Body = str | bytes | Iterable[str | bytes] | AsyncIterable[str | bytes]
 """A whole body, or pieces that are sent as they come."""
+
+P = ParamSpec("P")
 
 _PARAMETER = "spin-path-match-"
 # urllib builds its table on first use. At import, that is once; later, it would be each request.
@@ -29,13 +33,13 @@ class _Message:
     def __init__(self, headers: Fields, body: Body) -> None:
         self.headers = Headers(headers)
         whole = isinstance(body, str | bytes | bytearray | memoryview)
-        if not whole and (isinstance(body, dict) or not isinstance(body, Iterable)):
+        if not whole and (isinstance(body, dict) or not isinstance(body, Iterable | AsyncIterable)):
             raise TypeError(
                 f"a body is text, bytes or an iterable of them, not {type(body).__name__}; "
                 "for JSON, use JsonResponse or `json=`"
             )
         self._whole = _host.data(body, "a body") if whole else None
-        self._pieces = () if whole else body
+        self._pieces: Any = () if whole else body
 
     @property
     def body(self) -> bytes:
@@ -51,9 +55,29 @@ class _Message:
 
     def chunks(self) -> Iterator[bytes]:
         """The body as it comes, without keeping it."""
+        if self._needs_loop:
+            self._whole = _waiting.run(self._gather())
         for piece in self._pieces if self._whole is None else (self._whole,):
             if chunk := _host.data(piece, "each piece of a body"):
                 yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        """As `chunks`, while other tasks run."""
+        if self._whole is None and isinstance(self._pieces, AsyncIterable):
+            async for piece in self._pieces:
+                if chunk := _host.data(piece, "each piece of a body"):
+                    yield chunk
+        else:
+            for chunk in self.chunks():
+                yield chunk
+                await _waiting.turn()
+
+    @property
+    def _needs_loop(self) -> bool:
+        return self._whole is None and not isinstance(self._pieces, Iterable)
+
+    async def _gather(self) -> bytes:
+        return b"".join([chunk async for chunk in self])
 
     def text(self) -> str:
         return self.body.decode(errors="replace").removeprefix("\ufeff")
@@ -116,6 +140,39 @@ class Response(_Message):
             raise ValueError(f"{status!r:.40} cannot be the status of a response")
         super().__init__(headers, body)
         self.status = int(status)
+        self._later: list[Callable[[], object]] = []
+
+    def after(self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Self:
+        """Call `function`, which may be async, once the client has this response.
+
+        It runs within the request's time limit. Under test, `close` runs it.
+        """
+        self._later.append(partial(function, *args, **kwargs))
+        return self
+
+    def close(self) -> None:
+        """Stop whatever makes a streamed body, then do what `after` was given, in its order."""
+        super().close()
+        if self._later:
+            with ExitStack() as stack:  # One failure keeps no other from running.
+                while self._later:
+                    stack.callback(_call, self._later.pop())
+
+    async def _close_async(self) -> None:
+        async with AsyncExitStack() as stack:
+            while self._later:
+                stack.push_async_callback(_call_async, self._later.pop())
+            stack.push_async_callback(_call_async, getattr(self._pieces, "aclose", super().close))
+
+
+def _call(function: Callable[[], object]) -> None:
+    if isinstance(result := function(), Awaitable):
+        _waiting.run(result)
+
+
+async def _call_async(function: Callable[[], object]) -> None:
+    if isinstance(result := function(), Awaitable):
+        await result
 
 
 def split_url(url: str) -> tuple[str, str, str]:

@@ -5,7 +5,7 @@ import json
 import mimetypes
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,11 @@ class Event:
 class EventResponse(Response):
     """Server-sent events, each sent as soon as it is made. An item is an `Event`, or its data."""
 
-    def __init__(self, events: Iterable[Any], *, status: int = 200, headers: Fields = ()) -> None:
-        super().__init__(_encoded(events), status=status, headers=headers)
+    def __init__(
+        self, events: Iterable[Any] | AsyncIterable[Any], *, status: int = 200, headers: Fields = ()
+    ) -> None:
+        body = _encoded(events) if isinstance(events, Iterable) else _encoded_async(events)
+        super().__init__(body, status=status, headers=headers)
         self.headers.setdefault("content-type", "text/event-stream")
         self.headers.setdefault("cache-control", "no-store")
         # Or nginx holds the events back until it has a buffer full.
@@ -90,10 +93,23 @@ class FileResponse(Response):
 def _encoded(events: Iterable[Any]) -> Iterator[str]:
     try:
         for event in events:
-            yield str(event if isinstance(event, Event) else Event(event))
+            yield _text(event)
     finally:
         if close := getattr(events, "close", None):
             close()
+
+
+async def _encoded_async(events: AsyncIterable[Any]) -> AsyncIterator[str]:
+    try:
+        async for event in events:
+            yield _text(event)
+    finally:
+        if close := getattr(events, "aclose", None):
+            await close()
+
+
+def _text(event: Any) -> str:
+    return str(event if isinstance(event, Event) else Event(event))
 
 
 def _contents(file: Path) -> Iterator[bytes]:

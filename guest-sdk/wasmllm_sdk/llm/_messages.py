@@ -1,8 +1,9 @@
 """The parts of a conversation."""
 
+import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Message:
+class Message(dict[str, Any]):
+    """It is also a dict of its fields, so `json.dumps` takes it; a chat takes that JSON back."""
+
     role: str
     content: str | Sequence[str | Image] = ""
     tool_calls: Sequence[ToolCall] = ()
@@ -29,9 +32,29 @@ class Message:
     thought: str = ""
     """What the assistant thought first. The model's template may leave it out."""
 
+    def __post_init__(self) -> None:
+        dict.update(self, {name: _plain(value) for name, value in vars(self).items()})
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a Message cannot be changed; change a copy, made with `dict(message)`")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Image):
+        url = f"data:image/*;base64,{base64.b64encode(value.data).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+    return dict(vars(value)) if isinstance(value, ToolCall) else value
+
 
 Messages = Sequence[Message | Mapping[str, Any]]
-"""A mapping has the keys `role` and `content`."""
+"""A mapping has the keys of a `Message`, or those of OpenAI's."""
 
 
 def system(text: str) -> Message:

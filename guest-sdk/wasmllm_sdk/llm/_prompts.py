@@ -7,6 +7,7 @@ from typing import Literal
 
 from wasmllm_sdk._bindings.imports import llm_types
 from wasmllm_sdk.llm import _values
+from wasmllm_sdk.llm._dicts import as_message
 from wasmllm_sdk.llm._errors import InvalidInputError
 from wasmllm_sdk.llm._messages import Image, Message, Messages, user
 from wasmllm_sdk.llm._tools import Tools, as_tool
@@ -38,7 +39,7 @@ def host_chat(
     chat = llm_types.Chat()
     listed = [user(messages)] if isinstance(messages, str) else _values.items(messages, "messages")
     for message in listed:
-        _add_message(chat, _as_message(message))
+        _add_message(chat, as_message(message))
     for tool in map(as_tool, tools):
         add = chat.add_strict_tool if tool.strict else chat.add_tool
         add(
@@ -51,16 +52,6 @@ def host_chat(
     elif tool_choice == "required":
         raise InvalidInputError("tool_choice is 'required', but no tools are offered")
     return llm_types.Prompt_Chat(chat)
-
-
-def _as_message(message: object) -> Message:
-    if isinstance(message, Message):
-        return message
-    if isinstance(message, Mapping) and message.keys() == {"role", "content"}:
-        return Message(message["role"], message["content"])
-    raise InvalidInputError(
-        "each message must be a Message, or a dict with the keys `role` and `content` alone"
-    )
 
 
 def _add_message(chat: llm_types.Chat, message: Message) -> None:

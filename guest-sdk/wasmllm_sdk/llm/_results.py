@@ -1,11 +1,12 @@
 """What a generation gives, piece by piece or whole."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
+from wasmllm_sdk import _waiting
 from wasmllm_sdk._bindings.imports import llm_generation, llm_types
 from wasmllm_sdk.llm._errors import calls_host
 from wasmllm_sdk.llm._messages import Message, ToolCall
@@ -81,7 +82,10 @@ class Completion:
 
 
 class Stream:
-    """Text as it is made. Leaving the `with` block, or dropping the stream, stops the model."""
+    """Text as it is made. Leaving the `with` block, or dropping the stream, stops the model.
+
+    In asyncio, `async for` reads it and `await` gives its result, while other tasks run.
+    """
 
     def __init__(self, generation: llm_generation.Generation) -> None:
         self._generation = generation
@@ -107,9 +111,42 @@ class Stream:
         self.close()
         raise StopIteration
 
-    def pieces(self) -> Iterator[Thought | str | ToolCallPiece]:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        async for piece in self.pieces():
+            if isinstance(piece, str):
+                return piece
+        raise StopAsyncIteration
+
+    def __await__(self) -> Generator[Any, None, Completion]:
+        return self._result_async().__await__()
+
+    async def _result_async(self) -> Completion:
+        with self:
+            async for _ in self.pieces():
+                pass
+        return self.close()
+
+    def pieces(self) -> "_Pieces":
         """The thought, the text and the tool calls as they are made. The stream gives only text."""
-        return iter(self._next_piece, None)
+        return _Pieces(self)
+
+    async def _until_ready(self) -> None:
+        if self._completion is None:
+            await _waiting.until_ready(self._subscribe)
+
+    def _subscribe(self) -> object:
+        from wasmllm_sdk._bindings.imports import llm_polling  # A command's world lacks it.
+
+        return llm_polling.subscribe(self._generation)
 
     @calls_host
     def _next_piece(self) -> Thought | str | ToolCallPiece | None:
@@ -171,6 +208,25 @@ class Stream:
                     "".join(self._thought) + generation.take_thought(),
                 )
         return self._completion
+
+
+@dataclass(frozen=True)
+class _Pieces(Iterator[Thought | str | ToolCallPiece]):
+    _stream: Stream
+
+    def __next__(self) -> Thought | str | ToolCallPiece:
+        if (piece := self._stream._next_piece()) is None:
+            raise StopIteration
+        return piece
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Thought | str | ToolCallPiece:
+        await self._stream._until_ready()
+        if (piece := self._stream._next_piece()) is None:
+            raise StopAsyncIteration
+        return piece
 
 
 def token_of(token: llm_types.Token, *alternatives: Token) -> Token:

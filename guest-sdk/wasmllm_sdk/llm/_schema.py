@@ -3,21 +3,33 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
+from datetime import date, datetime, time
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 Schema = dict[str, Any]
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
+_FORMATS: dict[Any, str] = {date: "date", datetime: "date-time", time: "time"}
 
 
 def json_schema(kind: Any) -> Schema:
     """The schema of a dataclass, or of any type that its fields may have.
 
     Those are str, int, float, bool, None, Any, Literal, enums, lists, tuples, dicts with string
-    keys, unions and dataclasses. In `Annotated`, a string is a description and a dict adds
-    keywords: `Annotated[int, {"minimum": 0}]`.
+    keys, unions, dates, times, dataclasses and TypedDicts. In `Annotated`, a string is a
+    description and a dict adds keywords: `Annotated[int, {"minimum": 0}]`.
     """
     builder = _Builder()
     return builder.finish(builder.schema(kind))
@@ -51,6 +63,8 @@ class _Builder:
             return {}
         if origin in _SCALARS:
             return {"type": _SCALARS[origin]}
+        if origin in _FORMATS:
+            return {"type": "string", "format": _FORMATS[origin]}
         if origin is Literal:
             return {"enum": list(arguments)}
         if origin in (Union, UnionType):
@@ -65,7 +79,7 @@ class _Builder:
             return {"type": "object", "additionalProperties": values}
         if isinstance(kind, type) and issubclass(kind, Enum):
             return {"enum": [member.value for member in kind]}
-        if isinstance(kind, type) and is_dataclass(kind):
+        if isinstance(kind, type) and (is_dataclass(kind) or _is_typed_dict(kind)):
             return self._dataclass(kind)
         raise TypeError(f"{kind!r} has no JSON form; see json_schema for the types that have one")
 
@@ -91,14 +105,35 @@ class _Builder:
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, tuple[Any, bool]]:
-    """The type of each named parameter of a function or dataclass, and whether it is required."""
+    """The type of each named parameter or key, and whether it is required."""
     own_name = {function.__name__: function} if isinstance(function, type) else None
     hints = get_type_hints(function, localns=own_name, include_extras=True)
+    if _is_typed_dict(function):
+        required = vars(function)["__required_keys__"]
+        return {name: _key(hint, name in required) for name, hint in hints.items()}
     return {
         name: (hints.get(name, Any), parameter.default is parameter.empty)
         for name, parameter in inspect.signature(function).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
+
+
+def _is_typed_dict(kind: object) -> bool:
+    """`typing.is_typeddict` does not know those of typing_extensions."""
+    return isinstance(kind, type) and issubclass(kind, dict) and hasattr(kind, "__required_keys__")
+
+
+def _key(hint: Any, is_required: bool) -> tuple[Any, bool]:
+    """A TypedDict cannot see these marks itself where annotations are strings."""
+    origin = get_origin(hint)
+    if origin in (Required, NotRequired):
+        return _key(get_args(hint)[0], origin is Required)
+    if getattr(origin, "_name", None) == "ReadOnly":
+        return _key(get_args(hint)[0], is_required)
+    if origin is Annotated:
+        kind, is_required = _key(get_args(hint)[0], is_required)
+        return Annotated[(kind, *get_args(hint)[1:])], is_required
+    return hint, is_required
 
 
 def from_json(kind: Any, value: Any) -> Any:
@@ -110,6 +145,8 @@ def from_json(kind: Any, value: Any) -> Any:
         return value
     if origin is Literal and value in arguments:
         return value
+    if origin in _FORMATS and isinstance(value, str):
+        return kind.fromisoformat(value.upper())
     if origin is float and type(value) is int:
         return float(value)
     if origin is int and type(value) is float and value.is_integer():
@@ -131,7 +168,7 @@ def from_json(kind: Any, value: Any) -> Any:
         return {key: from_json(values, item) for key, item in value.items()}
     if isinstance(origin, type) and issubclass(origin, Enum):
         return origin(value)
-    if isinstance(origin, type) and is_dataclass(origin) and isinstance(value, dict):
+    if (is_dataclass(origin) or _is_typed_dict(origin)) and isinstance(value, dict):
         return origin(**arguments_from_json(origin, value))
     raise ValueError(f"{value!r:.80} is not a {kind!r}")
 

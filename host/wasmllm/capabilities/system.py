@@ -6,7 +6,7 @@ from wasmllm.wasi import candidates, cli, clocks, filesystem, http, io, preview1
 from wasmllm.wasi.http import streaming
 
 
-def _prepare(guest: Guest, grants: Grants) -> None:
+def prepare(guest: Guest, grants: Grants) -> None:
     guest.provide(io.Poll(guest))
     guest.provide(clocks.MonotonicClock(guest))
     guest.provide(clocks.WallClock())
@@ -30,5 +30,5 @@ def _prepare_preview_1(guest: Guest, _: Grants) -> None:
 
 _PARTS = (io, clocks, random, cli, filesystem, streaming, candidates)
 _INTERFACES = [x for part in _PARTS for x in part.INTERFACES]
-CAPABILITY = Capability([*_INTERFACES, http.TYPES], lambda _: _prepare)
+CAPABILITY = Capability([*_INTERFACES, http.TYPES], lambda _: prepare)
 PREVIEW_1 = Capability([preview1.INTERFACE], lambda _: _prepare_preview_1)

@@ -21,10 +21,10 @@ from wasmllm.logs import configure_logging
 @manifests_option
 def build(source: Path | None, output: Path | None, paths: tuple[Path, ...]) -> None:
     """Run an app's build commands, or build the Python file SOURCE into a component."""
+    configure_logging("info")
     if source is None:
         if output:
             raise click.UsageError("--output needs a SOURCE; an app's manifest names its outputs")
-        configure_logging("info")
         for manifest in load_manifests(paths):
             build_app(manifest)
     elif paths or source.suffix == ".toml" or source.is_dir():

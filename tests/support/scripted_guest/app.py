@@ -1,6 +1,6 @@
 """Runs its first argument as Python, so that one build serves every test."""
 
-# A guest can import only what was imported while it was built.
+# Imported here, they are not compiled again in each run.
 import math  # noqa: F401
 import pickle  # noqa: F401
 import sys

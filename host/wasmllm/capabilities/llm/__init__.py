@@ -5,6 +5,7 @@ from wasmllm.capabilities.llm.access import Access
 from wasmllm.capabilities.llm.contexts import CONTEXTS, Contexts
 from wasmllm.capabilities.llm.generation import GENERATION, Generations
 from wasmllm.capabilities.llm.models import MODELS, Models
+from wasmllm.capabilities.llm.polling import POLLING, Polling
 from wasmllm.capabilities.llm.retrieval import RETRIEVAL, Retrieval
 from wasmllm.capabilities.llm.spin import SPIN, SPIN_UNVERSIONED, SpinLlm
 from wasmllm.capabilities.llm.types import TYPES, Types
@@ -17,11 +18,11 @@ def _configure(app: AppContext) -> Prepare:
         generations = Generations(access)
         guest.provide(generations)
         guest.provide(Contexts(access, generations))
-        for host in (Types, Models, Retrieval, SpinLlm):
+        for host in (Types, Models, Retrieval, Polling, SpinLlm):
             guest.provide(host(access))
 
     return prepare
 
 
-_INTERFACES = (TYPES, MODELS, GENERATION, RETRIEVAL, CONTEXTS, SPIN, SPIN_UNVERSIONED)
+_INTERFACES = (TYPES, MODELS, GENERATION, RETRIEVAL, CONTEXTS, POLLING, SPIN, SPIN_UNVERSIONED)
 CAPABILITY = Capability(_INTERFACES, _configure)

@@ -1,5 +1,6 @@
 """`wasmllm:llm/generation`: the host's loop, read by a guest."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ from wasmllm.inference import (
     ToolCallPiece,
 )
 from wasmllm.sandbox import Variant
+from wasmllm.wasi.io import Pollable
 
 MAX_RUNNING = 256
 """Generations that one instance may have started and not yet read to their end."""
@@ -85,6 +87,15 @@ class GenerationReader:
             self.cancel()
             raise
         return self._pieces.popleft() if self._pieces else None
+
+    def subscribe(self) -> Pollable:
+        guest = self._access.guest
+        if self._generation is not None:
+            self._generation.on_news = guest.wake
+        return Pollable(guest, self._has_news, time.monotonic() + self._timeout.remaining())
+
+    def _has_news(self) -> bool:
+        return bool(self._pieces) or self._generation is None or self._generation.has_news
 
     def rest(self) -> str:
         return "".join(iter(self.next, None))

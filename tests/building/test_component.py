@@ -1,5 +1,7 @@
 """What `wasmllm build` says about an app that cannot be built."""
 
+from importlib.metadata import distribution
+
 import pytest
 
 from wasmllm.building import build_guest
@@ -38,3 +40,21 @@ def test_a_call_at_the_top_level_is_explained_and_the_last_build_is_kept(tmp_pat
     assert "\n" not in str(refusal.value)
     assert output.read_text() == "the last build"
     assert not list(tmp_path.glob(".build-*"))
+
+
+@pytest.mark.parametrize(
+    ("statement", "said"),
+    [
+        ("import numpy as np", "numpy has native code.*`array`"),
+        ("from pydantic import BaseModel", "pydantic-core, which pydantic needs, has .*pydantic<2"),
+        ("from PIL import Image", "pil has native code.*`llm.Image`"),
+        ("def later():\n    import helper", "numpy has native code"),
+    ],
+)
+def test_native_code_is_named_before_anything_is_built(tmp_path, monkeypatch, statement, said):
+    monkeypatch.delattr("subprocess.run")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: distribution("numpy").locate_file(""))
+    (tmp_path / "helper.py").write_text("import numpy")
+    (tmp_path / "app.py").write_text(statement)
+    with pytest.raises(ComponentError, match=said):
+        build_guest(tmp_path / "app.py", tmp_path / "app.wasm")

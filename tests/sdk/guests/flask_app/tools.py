@@ -1,0 +1,2 @@
+def divide(dividend, divisor):
+    return dividend / divisor
