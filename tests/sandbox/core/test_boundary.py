@@ -7,7 +7,9 @@ from tests.support import wat
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import RUN, Guest, Interface, LimitExceeded, Ok, Trap, binary, wit
-from wasmllm.sandbox.core import CoreProgram
+from wasmllm.sandbox.core import CoreProgram, take_apart
+from wasmllm.sandbox.core.outline import Outline
+from wasmllm.sandbox.interface import Offer
 
 NAME = "test:edge/host@1.0.0"
 WIT = """package test:edge@1.0.0;
@@ -227,6 +229,19 @@ def test_a_guest_that_runs_whole_is_told_what_wasmtime_will_not_copy(sandbox, tm
         pytest.raises(Trap, match="send it in parts"),
     ):
         instance.call(*RUN)
+
+
+def test_a_library_loses_its_unused_exports_but_not_its_references_to_them(run):
+    unused = " ".join(f'(func (export "f{index}"))' for index in range(200))
+    library = f"""(core module $library (table 1 funcref) (func $first) (elem (i32.const 0) $first)
+        {unused} (func (export "used") (result i32) (ref.is_null (ref.func 7))))
+      (core instance $library (instantiate $library))
+      (alias core export $library "used" (core func $used))"""
+    core = '(import "host" "used" (func $used (result i32)))'
+    text = wat.command("(call $used)", library, ["used"], core)
+    assert run(text) == Ok()
+    modules, _ = take_apart(bytes(wat2wasm(text)), Offer([]))
+    assert list(Outline(modules[1]).exports) == ["used"]
 
 
 def composed(more=""):

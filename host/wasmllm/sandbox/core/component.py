@@ -70,7 +70,9 @@ _BUILTINS = {
 @dataclass
 class _Parts:
     outlines: list[Outline] = field(default_factory=list)
-    binaries: list[bytes] = field(default_factory=list)
+    sources: list[list[tuple[str, str]]] = field(default_factory=list)
+    """For each module, the new names of its imports."""
+    used: set[Export] = field(default_factory=set)
     imports: list[Import] = field(default_factory=list)
     types: dict[Export, plan.CoreType] = field(default_factory=dict)
     linked: set[int] = field(default_factory=set)
@@ -87,7 +89,11 @@ def take_apart(content: bytes, offer: Offer) -> tuple[list[bytes], Plan]:
         else {}
         for name, item in exported.items()
     }
-    return parts.binaries, Plan(parts.imports, exports, parts.types, frozenset(parts.linked))
+    binaries = [
+        outline.rewritten(names, {x for x in outline.exports if Export(number, x) in parts.used})
+        for number, (outline, names) in enumerate(zip(parts.outlines, parts.sources, strict=True))
+    ]
+    return binaries, Plan(parts.imports, exports, parts.types, frozenset(parts.linked))
 
 
 class _Component:
@@ -208,12 +214,13 @@ class _Component:
             source = _core_export(arguments[wanted.module], wanted.name)
             if isinstance(source, Export):
                 parts.linked.add(source.instance)
+                parts.used.add(source)
                 names.append((plan.label(source.instance), source.name))
             else:
                 names.append((f"host {number}", str(index)))
                 parts.imports.append(Import(*names[-1], outline.types[wanted.detail], source))
         parts.outlines.append(outline)
-        parts.binaries.append(outline.renamed(names))
+        parts.sources.append(names)
         self._spaces[CORE_INSTANCE].append(number)
 
     def _canon(self, reader: Reader) -> None:
@@ -280,12 +287,14 @@ class _Component:
         kind = self._parts.outlines[export.instance].function(export.name)
         assert kind is not None
         self._parts.types[export] = kind
+        self._parts.used.add(export)
         return export
 
     def _memory(self, reader: Reader) -> Export:
         export: Export = self._scope.item(_CORE_MEMORY, reader)
         if not self._parts.outlines[export.instance].has_memory(export.name):
             raise Unsupported("its memory is shared, or has addresses of 64 bits")
+        self._parts.used.add(export)
         return export
 
     @staticmethod

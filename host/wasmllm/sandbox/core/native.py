@@ -38,12 +38,13 @@ _NAME = (c_char_p, c_size_t)
 _define_function = declare(
     quick, "wasmtime_linker_define_func_unchecked", _P, _P, *_NAME, *_NAME, _P, _P, py_object, _P
 )
-_define_instance = declare(quick, "wasmtime_linker_define_instance", _P, _P, _P, *_NAME, _P)
 _clone_linker = declare(quick, "wasmtime_linker_clone", _P, _P)
 _delete_linker = declare(quick, "wasmtime_linker_delete", None, _P)
 _export = declare(quick, "wasmtime_instance_export_get", c_bool, _P, _P, *_NAME, _P)
 _memory_data = declare(quick, "wasmtime_memory_data", _P, _P, _P)
 _memory_size = declare(quick, "wasmtime_memory_data_size", c_size_t, _P, _P)
+# This takes a millisecond for a large library.
+_define_instance = declare(blocking, "wasmtime_linker_define_instance", _P, _P, _P, *_NAME, _P)
 # These two run the guest's code, which only another thread can interrupt.
 _instantiate = declare(blocking, "wasmtime_linker_instantiate", _P, *[_P] * 5)
 _call = declare(blocking, "wasmtime_func_call", _P, _P, _P, c_char_p, c_size_t, _P, c_size_t, _P)

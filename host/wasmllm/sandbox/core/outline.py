@@ -3,7 +3,7 @@
 Wasmtime's C API can tell too, but aborts the process on a type that it has no words for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ from wasmllm.sandbox import binary
 from wasmllm.sandbox.binary import Reader, Unsupported, encode_block, encode_number
 from wasmllm.sandbox.core.plan import FUNCTION, GLOBAL, MEMORY, TABLE, TAG, CoreType
 
-_CUSTOM, _TYPES, _IMPORTS, _FUNCTIONS, _MEMORIES, _EXPORTS = 0, 1, 2, 3, 5, 7
+_CUSTOM, _TYPES, _IMPORTS, _FUNCTIONS, _MEMORIES, _EXPORTS, _ELEMENTS = 0, 1, 2, 3, 5, 7, 9
+_DECLARATION = b"\x03\x00"
+_SPARE_EXPORTS = 100
+"""Up to so many stay, so that a module is the same in more apps, which share its native code."""
 _NUMBERS = {0x7F: "i", 0x7E: "I", 0x7D: "f", 0x7C: "F"}
 _REFERENCES = (0x63, 0x64)
 _GROUP, _SUBTYPES, _FUNCTION_TYPE, _STRUCT, _ARRAY = 0x4E, (0x4F, 0x50), 0x60, 0x5F, 0x5E
@@ -56,17 +59,37 @@ class Outline:
         sort, index = self.exports.get(name, (None, 0))
         return sort == MEMORY and self._memory_flags[index] <= _HAS_MAXIMUM
 
-    def renamed(self, names: Iterable[tuple[str, str]]) -> bytes:
-        """The module with these names for its imports, and without its custom sections."""
-        imports = encode_number(len(self.imports)) + b"".join(
+    def rewritten(self, names: Iterable[tuple[str, str]], used: Set[str]) -> bytes:
+        """The module with these names for its imports, and without its custom sections.
+
+        Each export costs every instance a microsecond, and a shared library has thousands. So if
+        many are not `used`, they go.
+        """
+        imports = [
             encode_block(module.encode()) + encode_block(name.encode()) + wanted.description
             for (module, name), wanted in zip(names, self.imports, strict=True)
-        )
+        ]
+        sections: dict[int, bytes | memoryview] = dict(self._sections)
+        if imports:
+            sections[_IMPORTS] = _vector(imports)
+        if len(self.exports) - len(used) > _SPARE_EXPORTS and _ELEMENTS in sections:
+            sections |= self._exporting(used)
         parts: list[bytes | memoryview] = [binary.CORE_MODULE]
-        for kind, original in self._sections:
-            content = imports if kind == _IMPORTS else original
+        for kind, content in sections.items():
             parts += bytes([kind]), encode_number(len(content)), content
         return b"".join(parts)
+
+    def _exporting(self, used: Set[str]) -> dict[int, bytes]:
+        """Code may take a reference to a function only because it is exported, or is declared."""
+        kept, declared = [], []
+        for name, (sort, index) in self.exports.items():
+            if name in used:
+                kept.append(encode_block(name.encode()) + bytes([sort]) + encode_number(index))
+            elif sort == FUNCTION:
+                declared.append(encode_number(index))
+        reader = self._reader(_ELEMENTS)
+        segments = encode_number(reader.number() + 1) + reader.data[reader.position :]
+        return {_EXPORTS: _vector(kept), _ELEMENTS: segments + _DECLARATION + _vector(declared)}
 
     @cached_property
     def _functions(self) -> list[int]:
@@ -83,6 +106,10 @@ class Outline:
 
     def _reader(self, section: int) -> Reader:
         return Reader(next((part for kind, part in self._sections if kind == section), b"\0"))
+
+
+def _vector(items: list[bytes]) -> bytes:
+    return encode_number(len(items)) + b"".join(items)
 
 
 def _import(reader: Reader) -> Wanted:
