@@ -22,6 +22,8 @@ _LEFT_OUT = frozenset(
     | {"turtle.py", "turtledemo", "venv"}
 )
 """They need a screen or a process, or serve Python's own development."""
+_ROOMY_GAP_OBJECTS = 1024
+_MAX_FILLING_OBJECTS = 500_000
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,25 @@ def start(plan: Plan) -> ModuleType | drafts.Base:
         files.embed(place, only_python=place.startswith((f"{APP}/", *_places(["wasmllm_sdk"]))))
     files.importing = False
     sys.dont_write_bytecode = True
-    # Or a request's first full collection would write to, and so copy, every page of the snapshot.
-    gc.collect()
-    gc.freeze()
+    _settle_memory()
     return app
+
+
+def _settle_memory() -> None:
+    """A request copies each page of the snapshot that it writes to, so give it few to write to.
+
+    The collector leaves the snapshot's objects alone, and the heap's scattered gaps are filled, so
+    that new objects lie side by side. The allocator uses up its smallest gaps first.
+    """
+    gc.collect()
+    filling: list[object] = []
+    filling.append(filling)  # Nothing ever frees a frozen cycle.
+    last = side_by_side = 0
+    while side_by_side < _ROOMY_GAP_OBJECTS and len(filling) < _MAX_FILLING_OBJECTS:
+        filling.append(object())
+        side_by_side = side_by_side + 1 if 0 < id(filling[-1]) - last <= 64 else 0
+        last = id(filling[-1])
+    gc.freeze()
 
 
 def _places(modules: Iterable[str]) -> list[str]:
