@@ -20,6 +20,7 @@ _PYDANTIC = (
 )
 _INSTEAD = {
     "aiohttp": "Use httpx",
+    "fastapi": "Use Starlette, or put `fastapi<0.119` and `pydantic<2` in requirements.txt",
     "lxml": "Use `xml.etree` or `html.parser`",
     "numpy": "Use `array` and `math.sumprod`, or search vectors in SQLite",
     "orjson": "Use `json`",
