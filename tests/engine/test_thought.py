@@ -4,6 +4,8 @@ from dataclasses import replace
 import pytest
 
 from tests.engine.test_tool_calls import TOOLS, calls_of, cast, expected_calls
+from tests.support.actors import actor
+from tests.text.families import FAMILIES
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, Choices, FinishReason, Message
 
@@ -82,6 +84,25 @@ def test_constraints_bind_the_answer_only(name):
     required = replace(ASK, tools=TOOLS, tool_choice="required")
     result = model.say(required, thinking(name, lines))
     assert (result.thought, result.text, calls_of(result)) == (THOUGHT, "", expected_calls(name))
+
+
+def test_the_token_that_ends_a_plain_tag_may_begin_the_answer():
+    granite = FAMILIES["granite-3"]
+    model = actor(replace(granite, control_tokens=f"{granite.control_tokens} ><"))
+    result = model.say(ASK, "<think>Hm</think><response>So")
+    assert model.tokenizer.raw.token_to_id("><") in result.tokens
+    assert (result.thought, result.text) == ("Hm", "<response>So")
+
+
+@pytest.mark.parametrize(
+    ("name", "switch"), [("qwen-2.5", None), ("qwen-2.5", True), ("granite-3", False)]
+)
+def test_a_mask_offers_no_thought_to_a_model_that_is_not_meant_to_think(name, switch):
+    family = FAMILIES[name]
+    model = actor(replace(family, control_tokens=f"{family.control_tokens} <think> </think>"))
+    chat = replace(ASK, thinking=switch)
+    result = model.say(chat, "<think>Hm", constraint=Choices(("No",)), max_tokens=3)
+    assert (result.text, result.outcome.finish_reason) == ("No", FinishReason.STOP)
 
 
 def test_a_call_inside_the_thought_is_only_a_thought():

@@ -15,8 +15,8 @@ from wasmllm.models.generator import GeneratorModel
 from wasmllm.store.directory import read_directory
 from wasmllm.text.tokenizer import Tokenizer
 
-_UNMARKED = ("think>", "tool_call>", "tool_response>")
-"""As in Qwen's and SmolLM3's files, these are added tokens that are not called special."""
+_UNMARKED = ("think>", "tool_call>", "tool_response>", "><")
+"""Added tokens that are not called special: tags as in Qwen's files, and a word of Granite's."""
 
 
 def dress(directory, family):

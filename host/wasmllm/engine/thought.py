@@ -47,10 +47,14 @@ class Thought:
         self._stage = _Stage.INSIDE if thinking.is_open else _Stage.BEFORE
         self.tokens = 0
         """Those between the tags."""
-        if self._stage is _Stage.BEFORE and answer_is_bound and not self._has_tokens:
-            # A mask cannot leave it to the model whether several tokens become a tag.
-            self._forced += self._opening if thinking.wanted else []
-            self._stage = _Stage.INSIDE if thinking.wanted else _Stage.OVER
+        if self._stage is _Stage.BEFORE and answer_is_bound:
+            if thinking.wanted is False or not thinking.is_expected:
+                # Under a mask even an unlikely tag can win, and such a model would never close it.
+                self._stage = _Stage.OVER
+            elif not self._has_tokens:
+                # A mask cannot leave it to the model whether several tokens become a tag.
+                self._forced += self._opening if thinking.wanted else []
+                self._stage = _Stage.INSIDE if thinking.wanted else _Stage.OVER
         self._keep_budget()
 
     @property
@@ -85,7 +89,7 @@ class Thought:
         elif self._stage is _Stage.BEFORE:
             answer = self._begin(token, is_last)
         elif self.is_inside and token not in self._end_tokens:
-            self._think(token)
+            answer = self._think(token)
         elif self._stage is _Stage.GAP and token in self._gap:
             self._held.append(token)
             self._stage = _Stage.GAP if len(self._held) < _MAX_GAP_TOKENS else _Stage.OVER
@@ -120,15 +124,19 @@ class Thought:
         self._stage = _Stage.OVER
         return self._held
 
-    def _think(self, token: int) -> None:
+    def _think(self, token: int) -> list[int]:
         if self._has_tokens and token == self._closing[0]:
             self._end(_Stage.GAP)
-            return
+            return []
         self.tokens += 1
         visible, closed = self._finder.push(self._detokenizer.push(token))
         self._say(visible)
-        if closed is not None:
-            self._stage = _Stage.GAP
+        if closed is None:
+            return []
+        # The token that ends a tag can begin the answer, as `><` does. No mask has judged it.
+        rest = "" if self._answer_is_bound else closed.removeprefix(self._tags.closing).lstrip()
+        self._stage = _Stage.OVER if rest else _Stage.GAP
+        return self._plain(rest)
 
     def _keep_budget(self) -> None:
         if self.is_inside and self.tokens >= self._budget:

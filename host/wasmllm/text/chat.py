@@ -88,7 +88,7 @@ class ChatFormat:
         is_open = text.rstrip().endswith(tags.opening)
         if is_open and wanted is False:  # This template has no switch.
             return Rendering(f"{text}\n{tags.closing}\n\n", None)
-        return Rendering(text, Thinking(tags, is_open, wanted))
+        return Rendering(text, Thinking(tags, is_open, wanted, tags.are_in(self._template.source)))
 
     def encode(self, rendered: str) -> list[int]:
         return self._escaper.encode(rendered)

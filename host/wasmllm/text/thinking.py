@@ -9,6 +9,9 @@ class ThoughtTags:
     opening: str
     closing: str
 
+    def are_in(self, template: str) -> bool:
+        return self.opening in template or self.closing in template
+
 
 @dataclass(frozen=True, slots=True)
 class Thinking:
@@ -19,6 +22,8 @@ class Thinking:
     """The prompt has opened the thought."""
     wanted: bool | None
     """The chat's switch."""
+    is_expected: bool = True
+    """False if only the vocabulary has the tags, as with the plain kin of a thinking model."""
 
 
 _KNOWN = (
@@ -32,6 +37,6 @@ _KNOWN = (
 def find_tags(template: str, control_tokens: Collection[str]) -> ThoughtTags | None:
     """None for a model that does not think."""
     for tags in _KNOWN:
-        if tags.opening in template or tags.closing in template or tags.closing in control_tokens:
+        if tags.are_in(template) or tags.closing in control_tokens:
             return tags
     return None
