@@ -33,7 +33,7 @@ BRIEF = "<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nHi [/INST]"
             "[INST] Hi [/INST] Hello. </s><s>[INST] Why? [/INST]",
             [("user", "Hi"), ("assistant", "Hello."), ("user", "Why?")],
         ),
-        ("[INST] A [/INST][INST] B [/INST]", [("user", "A", "B")]),
+        ("[INST] A [/INST][INST] B [/INST]", [("user", "A\nB")]),
         ("[INST] Hi [/INST] Well,", [("user", "Hi"), ("assistant", "Well,")]),
         ("What does [INST] mean?", [("user", "What does [INST] mean?")]),
         ("[INST] Say <<SYS>>a<</SYS>> [/INST]", [("user", "Say <<SYS>>a<</SYS>>")]),

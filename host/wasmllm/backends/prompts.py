@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from wasmllm.backends.checks import MAX_MESSAGES, template_arguments
@@ -42,16 +44,13 @@ def as_chat(text: str) -> Chat:
     for turn in turns:
         question, _, answer = turn.partition(_INSTRUCTION_END)
         said += [("user", _bare(question)), ("assistant", _bare(answer))]
-    messages: list[Message] = []
-    for role, words in said:
-        if words and messages and messages[-1].role == role:  # Many templates want turns taken.
-            messages[-1] = Message(role, (*messages[-1].content, words))
-        elif words:
-            messages.append(Message(role, (words,)))
-    if not any(message.role == "user" for message in messages):
-        parts = tuple(part for message in messages for part in message.content)
-        return Chat((Message("user", parts or (text,)),))
-    return Chat(tuple(messages), continue_final_message=messages[-1].role == "assistant")
+    said = [(role, words) for role, words in said if words]
+    if all(role != "user" for role, _ in said):
+        said = [("user", words) for _, words in said] or [("user", text)]
+    # Many templates want turns taken.
+    runs = groupby(said, itemgetter(0))
+    messages = tuple(Message(role, ("\n".join(words for _, words in run),)) for role, run in runs)
+    return Chat(messages, continue_final_message=messages[-1].role == "assistant")
 
 
 def _split_system(text: str) -> tuple[str, str]:
