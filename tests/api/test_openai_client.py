@@ -184,7 +184,7 @@ def test_thought_is_kept_apart(client, far):
     deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks]
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "Let me see"
     assert "".join(delta.get("content", "") for delta in deltas) == "It is so"
-    assert far.received[-1].body["messages"][1]["reasoning_content"] == "Let me see"
+    assert far.received[-1].body["messages"][1]["reasoning"] == "Let me see"
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_thought_is_an_item_of_its_own_and_may_be_sent_back(client, far, summary
     output = client.responses.create(input="Hello", **asked).output
     client.responses.create(input=[*output, {"role": "user", "content": "Why?"}], **asked)
     sent = far.received[-1].body
-    said = {"role": "assistant", "content": "It is so", "reasoning_content": "Let me see"}
+    said = {"role": "assistant", "content": "It is so", "reasoning": "Let me see"}
     assert (sent["messages"][0], sent["thinking_token_budget"]) == (said, 256)
 
 

@@ -57,6 +57,12 @@ def test_an_answer_that_just_fits_is_whole(connect):
     assert (outcome.finish_reason, outcome.usage.prompt_tokens) == (FinishReason.STOP, 7)
 
 
+def test_a_usage_of_zeros_does_not_make_an_answer_free(connect):
+    zeros = {"usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}}
+    backend, _ = connect(OPEN_AI, stream(*[delta(content="a") | zeros] * 3, DONE))
+    assert complete(backend, request(HELLO)).outcome.usage == Usage(2, 3)
+
+
 def test_ollama_is_not_shown_tools_that_it_must_not_call(connect):
     backend, mock = connect(server("ollama"), ANSWER)
     complete(backend, request(replace(WITH_TOOLS, tool_choice="none")))
@@ -165,6 +171,17 @@ def test_thought_is_kept_apart_and_counted(connect, key):
         assert completion.outcome.usage == usage
 
 
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("vllm", "reasoning"), ("ollama", "reasoning"), ("llama.cpp", "reasoning_content")],
+)
+def test_a_past_thought_is_sent_under_the_name_that_the_server_reads(connect, kind, key):
+    backend, mock = connect(server(kind), ANSWER)
+    past = Message("assistant", ("Hi",), thought="Hm")
+    complete(backend, request(Chat((*HELLO.messages, past, *HELLO.messages))))
+    assert mock.received[0].body["messages"][1] == {"role": "assistant", "content": "Hi", key: "Hm"}
+
+
 def test_a_thought_within_the_text_is_taken_out_of_a_chat_alone(connect):
     pieces = [delta(content=text) for text in ("<think>", "Hm", "</think>", "\n\n", "1 <")]
     backend, _ = connect(server("vllm"), stream(*pieces, DONE))
@@ -207,6 +224,30 @@ def test_what_a_server_would_skip_is_refused_by_name(connect, kind, name, chat, 
     asked = request(replace(WITH_TOOLS, messages=messages, **chat), **options)
     error = failure(connect(server(kind), ANSWER)[0], asked)
     assert (error.kind, f"`{name}`" in error.message) == (ErrorKind.UNSUPPORTED, True)
+
+
+@pytest.mark.parametrize("name", ["chat_template", "messages", "eos_token"])
+def test_a_template_argument_cannot_replace_a_servers_template_or_what_it_is_given(connect, name):
+    backend, mock = connect(server("vllm"), ANSWER)
+    chat = replace(HELLO, template_arguments=f'{{"{name}": "Hello"}}')
+    error = failure(backend, request(chat))
+    assert (error.kind, f"`{name}`" in error.message) == (ErrorKind.INVALID_INPUT, True)
+    assert not mock.received
+
+
+@pytest.mark.parametrize("kind", ["standard", "llama.cpp", "wasmllm"])
+def test_a_stop_string_goes_beside_a_constraint_only_where_it_cannot_break_it(connect, kind):
+    backend, mock = connect(server(kind), ANSWER)
+    for constraint in (None, JsonSchema("{}")):
+        complete(backend, request(HELLO, stop=(",",), constraint=constraint))
+    assert ["stop" in sent.body for sent in mock.received] == [True, kind == "wasmllm"]
+
+
+def test_a_refusal_is_no_answer_to_a_schema(connect):
+    backend, _ = connect(OPEN_AI, stream(delta(refusal="I can"), delta(refusal="not."), DONE))
+    assert complete(backend, request(HELLO)).text == "I cannot."
+    error = failure(backend, request(HELLO, constraint=JsonSchema("{}")))
+    assert 'declined to answer: "I cannot."' in error.message
 
 
 def test_llama_2s_markers_become_messages(connect):

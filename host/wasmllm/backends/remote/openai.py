@@ -16,7 +16,7 @@ from wasmllm.backends.remote.options import OptionFilter
 from wasmllm.backends.remote.replies import Fault
 from wasmllm.config.compute import RemoteServer
 from wasmllm.config.models import ModelSettings
-from wasmllm.errors import ErrorKind
+from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Chat,
     Choices,
@@ -35,6 +35,11 @@ from wasmllm.wire.openai import EFFORT_BUDGETS
 _MAX_INT32 = (1 << 31) - 1
 _CONTEXT = re.compile(r"greater than max_model_len=(?:\w+=)?(\d{1,9})\b")
 _EFFORTS: dict[int | None, str] = {budget: effort for effort, budget in EFFORT_BUDGETS.items()}
+_OWN_NAMES = {
+    *("chat_template", "tokenize", "conversation", "messages", "tools", "bos_token", "eos_token"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+"""A server may lay template arguments over these, and would run the first as a template."""
 
 Json = dict[str, Any]
 
@@ -130,6 +135,8 @@ class OpenAiProtocol:
     def _sampling(self, options: Options, chosen: set[str]) -> Json:
         plain = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop")
         body: Json = {name: getattr(options, name) for name in plain if name in chosen}
+        if options.constraint and self._kind != "wasmllm":
+            body.pop("stop", None)  # Others would stop there even if the text so far did not fit.
         # Servers have defaults of their own, so a neutral value is sent too. TGI refuses one.
         if self._dialect.is_extended:
             body = {"temperature": 1.0, "top_p": 1.0} | body | self._samplers(options, chosen)
@@ -165,6 +172,9 @@ class OpenAiProtocol:
             return {"reasoning_effort": effort} if "thinking" in chosen else {}
         body: Json = {}
         arguments = template_arguments(chat.template_arguments)
+        if taken := _OWN_NAMES & arguments.keys():
+            message = f"`{min(taken)}` cannot be a template argument; leave it out"
+            raise InferenceError(ErrorKind.INVALID_INPUT, message)
         if "thinking" in chosen:
             arguments["enable_thinking"] = chat.thinking
         if arguments:

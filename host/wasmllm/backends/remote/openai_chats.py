@@ -47,7 +47,7 @@ def _turn(message: Message, kind: ServerKind) -> Turn:
         turn.content = None
     elif calls and kind == "tgi":
         turn.content = _content([*message.content, "\n", msgspec.json.encode(calls).decode()])
-    if kind == "ollama":
+    if kind in ("ollama", "vllm"):
         turn.reasoning = message.thought or None
     elif kind not in ("standard", "tgi"):
         turn.reasoning_content = message.thought or None

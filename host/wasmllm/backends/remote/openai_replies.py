@@ -64,6 +64,8 @@ class _Generated:
         self._calls = Calls(only_one=isinstance(prompt, Chat) and not prompt.parallel_tool_calls)
         self._inline = InlineThought() if isinstance(prompt, Chat) else None
         self._has_text = self._has_logprobs = False
+        self._must_fit = options.constraint is not None
+        self._refusal: list[str] = []
 
     def add(self, data: bytes) -> Progress:
         event = decode(data, _Event)
@@ -79,6 +81,8 @@ class _Generated:
             raise Fault("broke off its answer", "try again", passing=True)
         if reason != "length" and reason not in _FINISHED:
             raise Fault("stopped its answer early", "change the request", quote=reason)
+        if self._refusal:
+            raise Fault("declined to answer", "change the request", quote="".join(self._refusal))
         if self._alternatives is not None and self._has_text and not self._has_logprobs:
             raise Fault("sent no log-probabilities", "do without them", ErrorKind.UNSUPPORTED)
         thought, text = self._inline.close() if self._inline else ("", "")
@@ -97,12 +101,10 @@ class _Generated:
         if prompt is not None and generated is not None:
             # Gemini counts thought in the total alone.
             generated = max(generated, (told.total_tokens or 0) - prompt)
-        generated = self._pieces if generated is None else generated
+        generated = generated or self._pieces  # A server that does not count may tell zeros.
         details = told.completion_tokens_details
         reasoning = (details.reasoning_tokens if details else 0) or self._thought_pieces
-        return Usage(
-            self._prompt_guess if prompt is None else prompt, generated, min(reasoning, generated)
-        )
+        return Usage(prompt or self._prompt_guess, generated, min(reasoning, generated))
 
     def _add_choice(self, choice: Choice) -> Chunk | None:
         self._finish_reason = choice.finish_reason or self._finish_reason
@@ -114,6 +116,9 @@ class _Generated:
                 self.has_overrun, self._finish_reason = True, "length"
                 return None
             self._pieces += 1
+        if delta.refusal and self._must_fit:
+            self._refusal.append(delta.refusal)
+            return None
         if self._inline and text:
             inline, text = self._inline.split(text)
             thought += inline
