@@ -18,6 +18,8 @@ class Reflection:
         self._engine = engine
         self._component = component.type
         self._resources: list[tuple[stock.ResourceType, HandleType]] = []
+        self._parts = 0
+        """Of the function that is being checked."""
         self.functions: dict[str, dict[str, stock.FuncType]] = {}
         """By imported interface, where "" stands for the component's top level."""
         self.resources: dict[str, dict[str, HandleType]] = {}
@@ -44,6 +46,7 @@ class Reflection:
         self.check(f"exports `{function}` of {interface}", found, expected)
 
     def check(self, what: str, function: stock.FuncType, expected: Signature | None) -> None:
+        self._parts = 0
         try:
             if abi.is_async(function):
                 raise TypeError
@@ -80,7 +83,17 @@ class Reflection:
     def _optional(self, kind: stock.ValType | None) -> Type | None:
         return None if kind is None else self._type(kind)
 
+    def _count(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > types.MAX_PARTS:
+            raise ComponentError(f"it has a function of over {types.MAX_PARTS:,} parts")
+
+    def _label(self, name: str) -> str:
+        self._count(types.parts_of(name))
+        return name
+
     def _type(self, kind: stock.ValType) -> Type:
+        self._count(1)
         match kind:
             case stock.ListType():
                 return types.ListType(self._type(kind.element))
@@ -91,13 +104,15 @@ class Reflection:
             case stock.TupleType():
                 return types.TupleType(tuple(map(self._type, kind.elements)))
             case stock.RecordType():
-                return types.RecordType(tuple((n, self._type(t)) for n, t in kind.fields))
+                fields = ((self._label(name), self._type(each)) for name, each in kind.fields)
+                return types.RecordType(tuple(fields))
             case stock.VariantType():
-                return types.VariantType(tuple((n, self._optional(t)) for n, t in kind.cases))
+                cases = ((self._label(name), self._optional(each)) for name, each in kind.cases)
+                return types.VariantType(tuple(cases))
             case stock.EnumType():
-                return types.EnumType(tuple(kind.names))
+                return types.EnumType(tuple(map(self._label, kind.names)))
             case stock.FlagsType():
-                return types.FlagsType(tuple(kind.names))
+                return types.FlagsType(tuple(map(self._label, kind.names)))
             case stock.OwnType() | stock.BorrowType():
                 handle = self._handle(kind.ty) or HandleType("the guest", "resource")
                 return replace(handle, owned=isinstance(kind, stock.OwnType))

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 
 from wasmllm.errors import ComponentError
 
+MAX_PARTS = 10_000
+"""Of a guest's type with its references written out, as they are in a message."""
+
 _EXCERPT = 120
+_CHARACTERS_A_PART = 32
 
 PRIMITIVES = frozenset(
     ("bool", "s8", "u8", "s16", "u16", "s32", "u32", "s64", "u64", "f32", "f64", "char", "string")
@@ -131,6 +135,11 @@ class Signature:
     def __str__(self) -> str:
         result = f" -> {self.result}" if self.result else ""
         return f"func({', '.join(map(str, self.parameters))}){result}"
+
+
+def parts_of(label: str) -> int:
+    """What the name of a field, a case or a flag counts toward `MAX_PARTS`."""
+    return 1 + len(label) // _CHARACTERS_A_PART
 
 
 def compare(what: str, found: object, expected: object) -> None:

@@ -1,12 +1,14 @@
 """Guests that pass what they must not, and binaries at the edge of what can be taken apart."""
 
+import tracemalloc
+
 import pytest
 from wasmtime import wat2wasm
 
 from tests.support import wat
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
-from wasmllm.sandbox import RUN, Guest, Interface, LimitExceeded, Ok, Trap, binary, wit
+from wasmllm.sandbox import RUN, Err, Guest, Interface, LimitExceeded, Ok, Trap, binary, wit
 from wasmllm.sandbox.core import CoreProgram, take_apart
 from wasmllm.sandbox.core.outline import Outline
 from wasmllm.sandbox.interface import Offer
@@ -279,3 +281,60 @@ def test_memories_are_counted_however_deep_they_lie():
     for _ in range(990):
         content = content[: binary.HEADER_SIZE] + b"\x04" + binary.encode_block(content)
     assert binary.count_memories(content) == 2
+
+
+def copy_to_itself(kind, count, types=""):
+    """Writes `count` items to a stream of its own and reads them. It fails if they all moved."""
+    options = f"async {wat.OPTIONS}"
+    imports = f"""{types} (type $s (stream {kind})) (core func $new (canon stream.new $s))
+      (core func $write (canon stream.write $s {options}))
+      (core func $read (canon stream.read $s {options}))"""
+    core = """(import "host" "new" (func $new (result i64)))
+      (import "host" "write" (func $write (param i32 i32 i32) (result i32)))
+      (import "host" "read" (func $read (param i32 i32 i32) (result i32)))"""
+    writer = "(i32.wrap_i64 (i64.shr_u (local.get $ends) (i64.const 32)))"
+    body = f"""(local $ends i64) (local.set $ends (call $new))
+      (drop {call("write", writer, 0, count)})
+      (i32.eq {call("read", "(i32.wrap_i64 (local.get $ends))", 0, count)}
+        (i32.const {count << 4}))"""
+    return wat.command(body, imports, ["new", "write", "read"], core)
+
+
+@pytest.mark.parametrize("kind", ["", "u8", "s64", "f32"])
+def test_a_guest_can_stream_numbers_to_itself(run, kind):
+    assert isinstance(run(copy_to_itself(kind, 3)), Err)
+
+
+@pytest.mark.parametrize("kind", ["bool", "string", "(option (option u8))"])
+def test_as_in_the_specification_it_can_stream_nothing_else_to_itself(run, kind):
+    with pytest.raises(Trap, match="both ends"):
+        run(copy_to_itself(kind, 3))
+
+
+def test_items_without_a_size_move_a_part_at_a_time(run):
+    assert run(copy_to_itself("", (1 << 28) - 1)) == Ok()
+
+
+def doubled_name(count):
+    """The type number `count` spells out one long name 2 ** `count` times."""
+    steps = (f"(type $t{index + 1} (tuple $t{index} $t{index}))" for index in range(count))
+    name = f'(type $e (enum "{"a" * 50_000}")) (import "e" (type $t0 (eq $e)))'
+    return f"{name} {' '.join(steps)}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        copy_to_itself("$t10", 1, doubled_name(10)),
+        f"""(component {doubled_name(10)}
+          (import "{NAME}" (instance (export "text" (func (param "a" $t10))))))""",
+    ],
+    ids=["in a trap", "in a refusal"],
+)
+def test_a_long_name_that_a_type_repeats_is_never_written_out(run, text):
+    tracemalloc.start()
+    with pytest.raises(ComponentError, match="parts"):
+        run(text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20

@@ -207,8 +207,7 @@ class _Stream(_Word):
         return Stream(machine.move(WAITABLE, bits).source, machine.scheduler)
 
     def encode(self, boundary: Boundary, value: Any) -> int:
-        source = value.source if isinstance(value, Stream) else value
-        end = ReadableEnd(boundary.machine, self._kind, self._elements, source)
+        end = ReadableEnd(boundary.machine, self._kind, self._elements, value)
         end.handle = boundary.machine.add(WAITABLE, end)
         return end.handle
 

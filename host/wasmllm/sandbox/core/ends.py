@@ -7,7 +7,7 @@ from wasmllm.sandbox.core.machine import Boundary, Machine
 from wasmllm.sandbox.core.streams import GuestSource, Pending, Source, Transfer
 from wasmllm.sandbox.core.tasks import Activity, Event, Waitable
 from wasmllm.sandbox.guest import Trap
-from wasmllm.sandbox.types import StreamType
+from wasmllm.sandbox.types import PRIMITIVES, StreamType
 
 WAITABLE = "stream, future or subtask"
 BLOCKED = 0xFFFF_FFFF
@@ -18,6 +18,10 @@ _CANCELLED_BEFORE_RETURNED = 4
 _SUBTASK, _STREAM_READ, _STREAM_WRITE = 1, 2, 3
 _FUTURE_OFFSET = 2
 _MAX_COUNT = (1 << 28) - 1
+_MAX_STEP = 1 << 18
+"""The most items that one read moves. Those without a size are bounded by no buffer."""
+_PLAIN = (PRIMITIVES - {"bool", "char", "string"}) | {None}
+"""What a guest may send to itself. Its allocator and its handles have no part in such a copy."""
 
 
 class Elements(Protocol):
@@ -109,7 +113,10 @@ class ReadableEnd(End, Activity):
     def advance(self) -> None:
         assert self.boundary is not None
         if self._left and not self.source.exhausted():
-            if not (items := self.source.take(self._left)) and not self.source.exhausted():
+            if isinstance(self.source, GuestSource) and self.kind.element not in _PLAIN:
+                raise Trap(f"it used both ends of a {self.kind}, which only numbers allow")
+            items = self.source.take(min(self._left, _MAX_STEP))
+            if not items and not self.source.exhausted():
                 return  # The writer only asked whether anyone reads.
             self._elements.store_many(self.boundary, items, self._pointer)
             self._machine.guest.transit.settle()

@@ -14,7 +14,6 @@ CORE_MODULE, CORE_INSTANCE = 0x111, 0x112
 """A core sort is its code, plus 0x100."""
 
 MAX_WORK = 2_000_000
-MAX_TYPE_SIZE = 10_000
 
 _PRIMITIVES = dict(
     zip(
@@ -77,8 +76,8 @@ class Scope:
         before = self.work.done
         kind = self._definition(reader)
         if not isinstance(kind, _InstanceType | str):
-            if (size := self.work.done - before + 1) > MAX_TYPE_SIZE:
-                raise Unsupported(f"it has a type of over {MAX_TYPE_SIZE:,} parts")
+            if (size := self.work.done - before + 1) > types.MAX_PARTS:
+                raise Unsupported(f"it has a type of over {types.MAX_PARTS:,} parts")
             self.work.sizes[id(kind)] = kind, size
         self.spaces[TYPE].append(kind)
 
@@ -132,8 +131,8 @@ class Scope:
             return self._value(reader)
 
         def label() -> str:
-            self.work.add(1)
-            return reader.name()
+            self.work.add(types.parts_of(name := reader.name()))
+            return name
 
         def case() -> tuple[str, Type | None]:
             found = label(), reader.optional(value)
