@@ -48,9 +48,13 @@ class Poll:
     def poll(self, pollables: list[Pollable]) -> list[int]:
         if not pollables:
             raise Trap("it polled an empty list, which would wait for ever")
-        due = min(pollable.due for pollable in pollables)
-        self.guest.wait(lambda: any(pollable.condition() for pollable in pollables), due)
-        return [index for index, pollable in enumerate(pollables) if pollable.ready()]
+        # Whoever wakes the guest, the event loop too, waits while it looks. Handles are few, but a
+        # list can name each a million times.
+        distinct = {id(pollable): pollable for pollable in pollables}
+        due = min(pollable.due for pollable in distinct.values())
+        self.guest.wait(lambda: any(pollable.condition() for pollable in distinct.values()), due)
+        ready = {key for key, pollable in distinct.items() if pollable.ready()}
+        return [index for index, pollable in enumerate(pollables) if id(pollable) in ready]
 
 
 class InputStream:
