@@ -14,10 +14,11 @@ import httpx
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from wasmllm.sandbox import Err, Guest, LimitExceeded, Ok
+from wasmllm.wasi.http.bodies import HeldBody
 from wasmllm.wasi.http.errors import HttpError
 from wasmllm.wasi.http.fields import TOKEN, Entry, Fields, received
 from wasmllm.wasi.http.messages import IncomingResponse, OutgoingRequest, RequestOptions
-from wasmllm.wasi.http.pipe import CAPACITY, Pipe
+from wasmllm.wasi.http.pipe import Pipe
 from wasmllm.wasi.io import Pollable
 
 logger = logging.getLogger(__name__)
@@ -152,19 +153,13 @@ class Outbound:
         except Err as error:
             raise HttpError("internal-error", f"a header is {error.value}") from None
         future = self._start(method, url, fields, body, RequestOptions())
-        content, pipe, charge = bytearray(), future.pipe, self._guest.charge()
         try:
-            while not pipe.exhausted():
-                self._guest.wait(pipe.readable)
-                chunk = pipe.take(CAPACITY)
-                charge.resize(len(content) + len(chunk))
-                content += chunk
+            content = HeldBody(self._guest, future.pipe)
         finally:
-            charge.close()
             future.stop()
-        if pipe.error or future.head is None:
-            raise pipe.error or HttpError("HTTP-response-incomplete")
-        return future.head[0], future.head[1].entries(), bytes(content)
+        if future.head is None:
+            raise HttpError("HTTP-response-incomplete")
+        return future.head[0], future.head[1].entries(), bytes(content.data)
 
     def close(self) -> None:
         for future in self._under_way:
