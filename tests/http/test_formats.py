@@ -1,7 +1,9 @@
 """One app in every format that a guest can have, behind one real host."""
 
+import json
 import random
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -14,6 +16,7 @@ from tests.support.scripts import write_config
 from tests.support.server import serve
 from tests.support.tiny_models import tiny_model
 from tests.support.upstream import upstream
+from wasmllm.sandbox import wit
 
 GRANTS = """ai_models = ["granted"]
 key_value_stores = ["default"]
@@ -192,6 +195,14 @@ def test_a_wagi_command_gets_the_variables_of_cgi(ask):
     assert ask("/wagi/arguments?c=d&e").split() == ["/wagi/arguments", "c=d", "e"]
 
 
+def test_no_header_passes_for_another_under_wagi_and_none_is_lost(ask):
+    headers = [("x-user", "vouched"), ("x_user", "forged"), ("x_admin", "1")]
+    headers += [("accept", "a/b"), ("accept", "c/d"), ("cookie", "a=1"), ("cookie", "b=2")]
+    lines = ask("/wagi/environment", headers=headers).splitlines()
+    assert {"HTTP_X_USER=vouched", "HTTP_ACCEPT=a/b, c/d", "HTTP_COOKIE=a=1; b=2"} <= set(lines)
+    assert "HTTP_X_ADMIN=1" not in lines
+
+
 @pytest.mark.parametrize(
     ("output", "status", "body"),
     [
@@ -254,3 +265,54 @@ def test_an_error_names_the_component_as_the_manifest_does(tmp_path):
     result = wasmllm("check", "-f", write_manifest(tmp_path / "spin.toml", source=source))
     assert "cannot load the component `main` of app: it does not export" in result.stderr
     assert "0123abcd" not in result.stderr
+
+
+def printing(text, status):
+    """A `wasi:cli/run` component that prints `text`."""
+    spell, declared, imports = wat.Speller(), wit.declarations(), ""
+    for name, interface, function in [
+        ("write", "wasi:io/streams@0.2.6", "[method]output-stream.blocking-write-and-flush"),
+        ("stdout", "wasi:cli/stdout@0.2.6", "get-stdout"),
+    ]:
+        signature = spell.function(declared[interface].functions[function](), function)
+        imports += spell.instance(interface, f"${name}", {function: signature})
+        imports += f'(core func ${name} (canon lower (func ${name} "{function}") {wat.OPTIONS}))'
+    core = f"""(import "host" "stdout" (func $stdout (result i32)))
+      (import "host" "write" (func $write (param i32 i32 i32 i32)))
+      (data (i32.const 16) {json.dumps(text)})"""
+    body = f"""(call $write (call $stdout) (i32.const 16) (i32.const {len(text)}) (i32.const 0))
+      (i32.const {status})"""
+    return wat.command(body, imports, ["write", "stdout"], core)
+
+
+@pytest.mark.parametrize(("status", "expected"), [(0, 201), (1, 500)])
+def test_a_component_can_be_a_wagi_command(tmp_path, status, expected):
+    source = wat.write_component(tmp_path / "a.wasm", printing("Status: 201\n\nmade", status))
+    with serve(formats.write_app(tmp_path / "spin.toml", {"wagi": source}, "")) as server:
+        response = server.client.get("/wagi")
+    assert (response.status_code, response.text == "made") == (expected, not status)
+
+
+def test_an_async_guest_that_waits_for_a_model_stalls_no_other_request(tmp_path):
+    called, released = threading.Event(), threading.Event()
+
+    class SlowModel:
+        def get(self, *_):
+            called.set()
+            released.wait(60)
+            usage = {"promptTokenCount": 1, "generatedTokenCount": 1}
+            return 200, {}, json.dumps({"text": "at last", "usage": usage}).encode()
+
+    sources = {"wasi-3": formats.built("wasi-3")}
+    manifest = formats.write_app(tmp_path / "spin.toml", sources, 'ai_models = ["granted"]')
+    with upstream(SlowModel()) as remote, ThreadPoolExecutor(1) as pool:
+        compute = f'[llm_compute]\ntype = "remote_http"\nurl = "{remote.url}"\nauth_token = "t"'
+        with serve(
+            manifest, "--runtime-config-file", write_config(tmp_path, {}, compute)
+        ) as server:
+            waiting = pool.submit(server.client.post, "/wasi-3/infer", content="hi")
+            assert called.wait(60)
+            assert server.client.get("/wasi-3/builtins").text == "111111"
+            assert not waiting.done()
+            released.set()
+            assert waiting.result().text == "at last"

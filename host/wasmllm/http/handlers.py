@@ -79,13 +79,11 @@ class Handling:
         environment = wagi.environment(self.head, len(body.data))
         self.guest.provide(Invocation(arguments, environment, body, output))
         try:
-            failed = isinstance(instance.call(*RUN), Err)
+            if isinstance(instance.call(*RUN), Err):
+                raise Exit(1)
         except Exit as stop:
-            failed = bool(stop.code)
-            if failed:
+            if stop.code:
                 raise
-        if failed:
-            raise Exit(1)
         self._answer(*output.response())
 
     def _whole_body(self) -> HeldBody | None:

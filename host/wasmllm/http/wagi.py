@@ -23,7 +23,7 @@ def arguments(argv: str, head: RequestHead) -> list[str]:
 
 
 def environment(head: RequestHead, length: int) -> dict[str, str]:
-    headers = {name: value.decode(errors="replace") for name, value in head.headers}
+    headers = _headers(head)
     host, port = re.findall(r"(.*?)(?::(\d+))?$", head.authority)[0]
     address, rest = headers["spin-client-addr"].rpartition(":")[0], headers.pop("spin-path-info")
     variables = {
@@ -31,7 +31,6 @@ def environment(head: RequestHead, length: int) -> dict[str, str]:
         .upper()
         .replace("-", "_"): value
         for name, value in headers.items()
-        if name not in _WITHHELD
     }
     return variables | {
         "AUTH_TYPE": "",
@@ -53,6 +52,15 @@ def environment(head: RequestHead, length: int) -> dict[str, str]:
         "SERVER_SOFTWARE": "WAGI/1",
         "X_RAW_PATH_INFO": rest,
     }
+
+
+def _headers(head: RequestHead) -> dict[str, str]:
+    """`X_User` would become the same variable as `X-User`, which a proxy may have vouched for."""
+    values: dict[str, list[str]] = {}
+    for name, value in head.headers:
+        if name not in _WITHHELD and "_" not in name:
+            values.setdefault(name, []).append(value.decode(errors="replace"))
+    return {name: ("; " if name == "cookie" else ", ").join(each) for name, each in values.items()}
 
 
 class Output(OutputStream):
