@@ -73,6 +73,10 @@ class Host:
         with self._post("/embed", {"model": model, "texts": texts}) as response:
             return np.frombuffer(response.read(), np.float32).reshape(len(texts), -1)
 
+    def post(self, path: str, call: object) -> bytes:
+        with self._post(path, call) as response:
+            return response.read()
+
     @contextmanager
     def _post(self, path: str, call: object) -> Iterator[http.client.HTTPResponse]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
@@ -125,13 +129,19 @@ def serve(bench: Bench, models: Models, weights: Mapping[str, int] | None = None
         with config.open("a") as file:
             file.write(f"\n[tenants.{tenant}]\nweight = {weight}")
         command += ["-f", str(manifest)]
+    with running(command, log, next(iter(weights))) as host:
+        yield host
+
+
+@contextmanager
+def running(command: Sequence[str], log: Path, tenant: str) -> Iterator[Host]:
     with log.open("wb") as output, subprocess.Popen(command, stderr=output) as process:
         try:
             while not (found := re.search(r"Serving http://[\d.]+:(\d+)\s", log.read_text())):
                 if process.poll() is not None:
                     raise RuntimeError(f"wasmllm up ended:\n{log.read_text()}")
                 time.sleep(0.05)
-            yield Host(int(found[1]), psutil.Process(process.pid), next(iter(weights)))
+            yield Host(int(found[1]), psutil.Process(process.pid), tenant)
         finally:
             process.terminate()
 

@@ -1,4 +1,4 @@
-"""Tenants that share a model."""
+"""Tenants that share a model, and the cores."""
 
 import functools
 import statistics
@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
+from benchmarks import greed
 from benchmarks.harness import Bench, Result, seconds
-from benchmarks.host import Host, model, serve
+from benchmarks.host import WASMLLM, Host, model, running, serve, write_config
 from benchmarks.inputs import Prompts, mixed_texts, tokenizer
 
 MODEL = "135M"
@@ -29,6 +30,7 @@ def run(bench: Bench) -> Iterator[Result]:
         yield _flood(bench, light, other, prompts)
         yield _weights(bench, heavy, light)
         yield _two_models(bench, host, prompts)
+    yield from _greedy_guests(bench)
 
 
 def _prefix_cache(bench: Bench, owner: Host, stranger: Host, prompts: Prompts) -> Iterator[Result]:
@@ -97,6 +99,34 @@ def _two_models(bench: Bench, host: Host, prompts: Prompts) -> Result:
     return Result(work, "of taking turns", shares, at_least=0.8)
 
 
+def _greedy_guests(bench: Bench) -> Iterator[Result]:
+    config = write_config(bench, {"model": model(MODEL)})
+    command = [*WASMLLM, "up", "--listen", "127.0.0.1:0", "--runtime-config-file", str(config)]
+    command += greed.write_apps(bench.scratch)
+    with running(command, bench.scratch / "greed.log", "bystander") as host:
+
+        def beside(count: int, path: str, body: bytes) -> list[float]:
+            with greed.requests(host.port, count, path, body):
+                time.sleep(1 if count else 0.3)
+                return [mean_time("/infer", 4), mean_time("/ping", 30)]
+
+        def mean_time(path: str, count: int) -> float:
+            times = []
+            for _ in range(count):
+                time.sleep(0.007)  # Out of step with the epoch.
+                times.append(seconds(lambda: host.post(path, "Once upon a time")))
+            return 1000 * statistics.mean(times)
+
+        host.post("/infer", "Warm")
+        for count, work in [(190, "compute"), *((48, work) for work in greed.WORK)]:
+            sides = (functools.partial(beside, each, *greed.WORK[work]) for each in (count, 0))
+            rounds = bench.take_turns(*sides, warm_up=False)
+            for index, asked in enumerate((f"8 tokens of {MODEL}", "A ping")):
+                crowded, quiet = ([each[index] for each in side] for side in rounds)
+                name = f"{asked} while {count} guests of another app {work}"
+                yield Result(name, "ms", crowded, quiet, "a quiet host", at_most=3)
+
+
 @contextmanager
 def _busy(host: Host, clients: int, tokens: int) -> Iterator[Callable[[], int]]:
     """Keeps that many requests open. Gives a function that counts the tokens received so far."""
@@ -115,12 +145,12 @@ def _busy(host: Host, clients: int, tokens: int) -> Iterator[Callable[[], int]]:
                     break
 
     with ThreadPoolExecutor(clients) as pool:
-        running = [pool.submit(client, index) for index in range(clients)]
+        futures = [pool.submit(client, index) for index in range(clients)]
         try:
             started.wait()
             time.sleep(1)
             yield lambda: sum(received)
         finally:
             stop.set()
-    for future in running:
+    for future in futures:
         future.result()

@@ -98,10 +98,12 @@ class Ledger:
     def __init__(
         self, tenant: str, settings: TenantSettings, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.tenant = tenant
+        self.tenant, self.weight = tenant, settings.weight
         self.tokens_per_minute = settings.tokens_per_minute
         places, contexts = settings.max_concurrent_requests, settings.max_contexts
         self.memory = Account()
+        self.local_calls = Account()
+        """Those to models that may run on the same cores as guests."""
         self.contexts = Account(
             contexts,
             lambda: InferenceError(

@@ -19,9 +19,9 @@ def cache_directory(name: str) -> Path:
     return directory
 
 
-def usable_cores(cgroups: Path = CGROUP_ROOT) -> int:
-    """Physical cores, within this process's affinity mask and cgroup quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+def usable_cores(cgroups: Path = CGROUP_ROOT, *, logical: bool = False) -> int:
+    """Physical or logical cores, within this process's affinity mask and cgroup quota."""
+    limits = [psutil.cpu_count(logical) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     quotas = [tuple(text.split()) for text in _cgroup_values(cgroups, "cpu.max")]

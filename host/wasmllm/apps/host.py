@@ -51,6 +51,7 @@ class Host:
         self._backend = backend
         self._resources = ExitStack()
         self._sandbox = self._resources.enter_context(Sandbox())
+        self.processor = self._sandbox.processor
         self.threads = self._resources.enter_context(
             ThreadPoolExecutor(limits.max_concurrent_requests, "wasmllm-guest")
         )
@@ -111,12 +112,10 @@ class App:
         spares = self._loaded[component]
 
         def answer() -> T:
-            with (
-                closing(guest),
-                self._host.observe(guest.name),
-                spares.instantiate(guest) as instance,
-            ):
-                return work(instance)
+            with closing(guest), self._host.observe(guest.name):
+                guest.share(self._host.processor)
+                with spares.instantiate(guest) as instance:
+                    return work(instance)
 
         def run(outcome: Future[T]) -> None:
             with held:

@@ -43,4 +43,4 @@ def open_backend(
 
             default = RayBackend(config, compute)
         opened.pop_all()
-    return Gate(default, by_name, Ledgers(config))
+    return Gate(default, by_name, Ledgers(config), is_local=isinstance(compute, LocalCompute))

@@ -8,7 +8,7 @@ from wasmllm.backends.checks import check
 from wasmllm.calls import Backend, Call
 from wasmllm.errors import ErrorKind
 from wasmllm.inference import GenerateRequest, ModelStatus, Outcome, Request, Result
-from wasmllm.ledger import Ledger, Ledgers, Reservation
+from wasmllm.ledger import Charge, Ledger, Ledgers, Reservation
 
 OPEN_ENDED_SHARE = 4
 """Under a token quota, a generation with no max-tokens gets at most this part of a minute's."""
@@ -18,10 +18,18 @@ Watcher = Callable[[Request[Any]], Callable[[Call[Any] | Exception], None]]
 
 
 class Gate:
-    def __init__(self, default: Backend, by_name: Mapping[str, Backend], ledgers: Ledgers) -> None:
+    def __init__(
+        self,
+        default: Backend,
+        by_name: Mapping[str, Backend],
+        ledgers: Ledgers,
+        *,
+        is_local: bool = False,
+    ) -> None:
+        """`is_local` says that the `default` computes on this machine."""
         self.ledgers = ledgers
         self.watcher: Watcher = lambda request: lambda call: None
-        self._default = default
+        self._default, self._is_local = default, is_local
         self._by_name = by_name
         self._all = [default, *by_name.values()]
 
@@ -61,6 +69,9 @@ class Gate:
             ledger.settle(reservation, outcome.usage.total + uncounted)
 
         call.listen(settle)
+        if self._is_local and request.model not in self._by_name:
+            computing = Charge(ledger.local_calls, 1)
+            call.listen(lambda _: computing.close())
         return call
 
 

@@ -8,6 +8,7 @@ from wasmllm.sandbox.core import PREVIEW_1, Items, Memory, Pending, Stream
 from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, LimitExceeded, TimedOut, Trap
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.linking import attach, link
+from wasmllm.sandbox.processor import SLICE_SECONDS
 from wasmllm.sandbox.program import Instance, Program
 from wasmllm.sandbox.runtime import Sandbox
 from wasmllm.sandbox.spares import Spares
@@ -16,6 +17,7 @@ from wasmllm.sandbox.values import Err, Ok, Record, Variant
 __all__ = [
     "PREVIEW_1",
     "RUN",
+    "SLICE_SECONDS",
     "Cancelled",
     "Component",
     "Err",

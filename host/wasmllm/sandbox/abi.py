@@ -178,7 +178,7 @@ def _on_drop(_: int, store: int, handle: int) -> int | None:
 def _on_epoch(store: int, _: int, ticks: Any, __: int) -> int | None:
     try:
         ticks[0] = 1
-        contexts[store].guest.check()
+        contexts[store].guest.pace()
     except BaseException as failure:
         return _fail(store, failure)
     return None

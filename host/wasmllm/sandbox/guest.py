@@ -4,14 +4,16 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from wasmllm.config.limits import Limits
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ComponentError
 from wasmllm.ledger import Account, Charge, Ledger
+from wasmllm.sandbox.processor import Processor, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +86,7 @@ class Guest:
         self._changed = threading.Condition()
         self._cancelled: str | None = None
         self._interrupters: list[Callable[[], object]] = []
+        self._share: tuple[Processor, Turn] | None = None
 
     def provide(self, host: T) -> T:
         """Answer the guest's calls with `host`, on every interface defined by its class."""
@@ -114,6 +117,9 @@ class Guest:
                 logger.exception("could not free something that %s held", self.name)
         self.transit.settle()
         self.hosts.clear()
+        if share := self._share:
+            self._share = None
+            share[0].leave(share[1])
         self.failure = self.prepare = None
 
     def add(self, resource: object) -> int:
@@ -178,22 +184,65 @@ class Guest:
 
     def wait(self, ready: Callable[[], object], until: float = math.inf) -> None:
         """Block until `ready()`, or the time `until`. Whoever changes its answer calls `wake`."""
-        with self._changed:
-            while not ready() and (left := until - time.monotonic()) > 0:
-                self.check()
-                self._changed.wait(min(left, self.remaining()))
+        if not ready() and time.monotonic() < until:
+            with self.resting():
+                self._block(ready, until)
 
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
+    def share(self, processor: Processor) -> None:
+        """From now until it closes, it computes only in its turns. This waits for the first."""
+        self._share = processor, (turn := processor.join(self.ledger, self.wake))
+        processor.ask(turn)
+        self._await_turn(turn)
+
+    def pace(self, paused: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+        """As `check`, and let others compute if it is their turn. Never with a lock held.
+
+        `paused` wraps that wait, to stop any work that goes on without this thread.
+        """
+        self.check()
+        if self._share:
+            processor, turn = self._share
+            processor.offer(turn)
+            if not turn.may_run:
+                with paused():
+                    self._await_turn(turn)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Around a wait, in which others may have its core."""
+        if not self._share:
+            yield
+            return
+        processor, turn = self._share
+        processor.rest(turn)
+        try:
+            yield
+        finally:
+            processor.ask(turn)
+            self._await_turn(turn)
+
+    def _await_turn(self, turn: Turn) -> None:
+        if not turn.may_run:
+            self._block(lambda: turn.may_run, math.inf)
+
+    def _block(self, ready: Callable[[], object], until: float) -> None:
+        with self._changed:
+            while not ready() and (left := until - time.monotonic()) > 0:
+                self.check()
+                self._changed.wait(min(left, self.remaining()))
+
 
 class Transit:
     """What the values of one call cost the host while they cross. It is spent before it is used."""
 
-    __slots__ = ("_charge", "_covered", "_spent")
+    __slots__ = ("_charge", "_covered", "_guest", "_spent")
 
     def __init__(self, guest: Guest) -> None:
+        self._guest = weakref.proxy(guest)
         self._charge = guest.charge()
         self._covered = _UNCHARGED_BYTES
         self._spent = 0
@@ -203,6 +252,7 @@ class Transit:
         if self._spent > self._covered:
             self._charge.resize(self._spent)
             self._covered = self._spent + _UNCHARGED_BYTES
+            self._guest.pace()  # The epoch does not reach a guest that is in the host.
 
     def settle(self) -> None:
         """The values have arrived. Whoever keeps one charges for it."""

@@ -1,5 +1,6 @@
 """The host's own engine, and the way from a file to a program on it."""
 
+import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,25 +10,32 @@ from wasmtime import Engine, Module
 from wasmtime.component import Component
 
 from wasmllm.errors import ComponentError
+from wasmllm.machine import usable_cores
 from wasmllm.sandbox import compiler
 from wasmllm.sandbox.binary import CORE_MODULE, MAGIC, Malformed, Unsupported
 from wasmllm.sandbox.core import CoreProgram, plan_module, take_apart
 from wasmllm.sandbox.interface import Interface, Offer
+from wasmllm.sandbox.processor import SLICE_SECONDS, Processor
 from wasmllm.sandbox.program import Linkage, Program
 from wasmllm.sandbox.whole import WholeProgram
 
 EPOCH_SECONDS = 0.05
 """How often a computing guest is asked whether it should stop."""
 
+_SWITCH_SECONDS = 0.00005
+"""While tenants share the cores. A small request takes the GIL dozens of times, and by default
+would wait 5 ms each time for another's guest that is in a long host call.
+"""
 _WHAT_WORKS = "wasmllm runs components of WASI 0.2 and 0.3, and core modules of WASI preview 1"
 
 
 class Sandbox:
-    """An engine, and the clock that lets it interrupt guests."""
+    """An engine, the cores that its guests share, and the clock that lets it interrupt them."""
 
     def __init__(self) -> None:
         self.engine = compiler.new_engine()
         self.pooling_engines: list[Engine] = []
+        self.processor = Processor(usable_cores(logical=True))
         self._ticking = threading.Lock()
         self._closed = threading.Event()
         self._clock = threading.Thread(target=self._tick, name="wasmllm-epoch", daemon=True)
@@ -98,7 +106,13 @@ class Sandbox:
         return WholeProgram(self.engine, linkage, compiled)
 
     def _tick(self) -> None:
-        while not self._closed.wait(EPOCH_SECONDS):
+        processor, usual, is_hurried = self.processor, sys.getswitchinterval(), False
+        while not self._closed.wait(SLICE_SECONDS if processor.is_contended else EPOCH_SECONDS):
+            if is_hurried != processor.is_shared:
+                is_hurried = not is_hurried
+                sys.setswitchinterval(_SWITCH_SECONDS if is_hurried else usual)
             with self._ticking:
                 for engine in (self.engine, *self.pooling_engines):
                     engine.increment_epoch()
+        if is_hurried:
+            sys.setswitchinterval(usual)

@@ -10,6 +10,7 @@ from wasmllm.sql.connection import Busy, Full, Row, StateError
 T = TypeVar("T")
 
 _HEAD_BYTES = 8
+_READ_BYTES = 64 << 10
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -70,7 +71,7 @@ class Channel(Generic[T]):
         self.socket = end
         self.largest = 0
         """The size of the largest message so far, in either direction."""
-        self._reader = end.makefile("rb")
+        self._received = bytearray()
         self._decoder, self._most = decoder, most
 
     def send(self, message: _Message) -> None:
@@ -81,15 +82,24 @@ class Channel(Generic[T]):
         self.socket.sendall(data)
 
     def receive(self) -> T:
-        size = int.from_bytes(self._reader.read(_HEAD_BYTES))
+        """After a `TimeoutError` of the socket's, it can be called again."""
+        self._fill(_HEAD_BYTES)
+        size = int.from_bytes(self._received[:_HEAD_BYTES])
         if size > self._most:
             raise EOFError
         self.largest = max(self.largest, size)
+        self._fill(end := _HEAD_BYTES + size)
+        received, self._received = self._received, self._received[end:]
         try:
-            return self._decoder.decode(self._reader.read(size))
+            return self._decoder.decode(memoryview(received)[_HEAD_BYTES:end])
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise EOFError from None
 
     def close(self) -> None:
-        self._reader.close()
         self.socket.close()
+
+    def _fill(self, size: int) -> None:
+        while len(self._received) < size:
+            if not (data := self.socket.recv(_READ_BYTES)):
+                raise EOFError
+            self._received += data

@@ -57,7 +57,7 @@ class October:
         total = 0
         try:
             while True:
-                self.guest.check()
+                self.guest.pace()
                 total += stream.blocking_splice(source, CHUNK_BYTES)
         except Err as error:
             if error.value != "closed":

@@ -123,7 +123,7 @@ class OutputStream(ABC):
 
     def blocking_write_zeroes_and_flush(self, size: int) -> None:
         while size:
-            self.guest.check()
+            self.guest.pace()
             zeroes = min(size, self._wait_for_room())
             self.put(bytes(zeroes))
             size -= zeroes

@@ -4,10 +4,10 @@ import math
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from wasmllm.calls import Backend, Deadline
+from wasmllm.calls import Backend, Call, Deadline
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Request, Result
 from wasmllm.sandbox import Guest
@@ -34,15 +34,22 @@ class Access:
             )
 
     def ask(self, request: Request[Result]) -> Result:
-        with self.waiting() as deadline:
-            return self.backend.submit(request).result(deadline)
+        with self.asking(request) as (call, deadline):
+            return call.result(deadline)
+
+    @contextmanager
+    def asking(self, request: Request[Result]) -> Iterator[tuple[Call[Result], Deadline]]:
+        """Submitting is the guest's own work, so it is done before the guest gives up its core."""
+        self.guest.check()
+        with closing(self.backend.submit(request)) as call, self.waiting() as deadline:
+            yield call, deadline
 
     @contextmanager
     def waiting(self, seconds: float = math.inf) -> Iterator[Deadline]:
         """The deadline for a wait. When the instance's own time is up, the guest is stopped."""
         deadline = Deadline(min(seconds, self.guest.remaining()))
         try:
-            with self.guest.on_cancel(deadline.expire):
+            with self.guest.on_cancel(deadline.expire), self.guest.resting():
                 yield deadline
         finally:
             self.guest.check()

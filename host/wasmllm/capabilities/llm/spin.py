@@ -37,8 +37,8 @@ class SpinLlm:
         request = GenerateRequest(
             model=model, tenant=access.tenant, prompt=Text(prompt), options=options
         )
-        with self._explaining(), access.waiting() as deadline:
-            completion = drain(access.backend.submit(request), deadline)
+        with self._explaining(), access.asking(request) as (call, deadline):
+            completion = drain(call, deadline)
         return {"text": completion.text, "usage": usage_record(completion.outcome.usage)}
 
     def generate_embeddings(self, model: str, texts: list[str]) -> dict[str, object]:

@@ -71,7 +71,7 @@ class Session:
         patience, pause = time.monotonic() + LOCK_PATIENCE_SECONDS, 0.001
         try:
             while True:
-                self._guest.check()
+                self._guest.pace()
                 try:
                     return self._connection.execute(statement, parameters)
                 except Busy:

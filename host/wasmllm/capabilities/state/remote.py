@@ -3,13 +3,14 @@
 import itertools
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from wasmllm.ledger import Account, Charge
-from wasmllm.sandbox import Guest
+from wasmllm.sandbox import SLICE_SECONDS, Guest
 from wasmllm.sql import messages
 from wasmllm.sql.connection import StateError, Table
 from wasmllm.sql.pool import Pool
@@ -87,28 +88,48 @@ class Loan:
                 charge.close()
 
     def _await(self, command: messages.Execute) -> messages.Executed:
-        """All of a guest's SQL runs while its thread waits here, in the process `_worker.pid`.
-
-        So this is where SQL yields the processor: stopping and continuing that process pauses a
-        statement at any point. A stopped worker must be continued before it can be killed.
-        """
+        """The worker computes in the guest's turn, which is offered up after each slice."""
         channel = self._worker.channel
         answer: messages.Command | None = command
         while True:
-            # A time-out of zero would mean something else.
-            channel.socket.settimeout(self._guest.remaining() + 0.001)
             if answer:
+                # A time-out of zero would mean something else.
+                channel.socket.settimeout(self._guest.remaining() + 0.001)
                 channel.send(answer)
             answer = None
-            match channel.receive():
+            channel.socket.settimeout(SLICE_SECONDS)
+            try:
+                message = channel.receive()
+            except TimeoutError:
+                self._guest.pace(self._stopped)
+                continue
+            match message:
                 case messages.Started(pid):
-                    self._worker.pid = pid
+                    # Only the first, which is sent before any SQL can have subverted the worker.
+                    self._worker.pid = self._worker.pid or pid
                 case messages.WantsDisk(size):
                     with suppress(OverflowError):
                         self._disk.resize(max(0, size))
                     answer = messages.Verdict(self._disk.size == size)
                 case messages.Executed() as report:
                     return report
+
+    @contextmanager
+    def _stopped(self) -> Iterator[None]:
+        """Pauses a statement at any point. If the host dies meanwhile, the system continues the
+        worker, as it does every stopped process of an orphaned group.
+        """
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        # Once a worker has ended, its id may become another process's.
+        if self._worker.pid and (number == signal.SIGCONT or self._worker.is_alive):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self._worker.pid, number)
 
 
 class RemoteConnection:

@@ -134,7 +134,7 @@ class Entry:
 
     def _drive(self, machine: Machine, status: int) -> None:
         while (callback := self._options.callback) and (code := status & 0xF) != _EXIT:
-            machine.guest.check()
+            machine.guest.pace()
             if code == _WAIT:
                 event = wait(machine, status >> 4)
             elif code == _YIELD:

@@ -54,11 +54,19 @@ class Codec(ABC):
 
     def load_many(self, boundary: Boundary, pointer: int, count: int) -> Sequence[Any]:
         boundary.spend(count * (self.cost + _REFERENCE_COST))
-        return [self.load(boundary, pointer + index * self.size) for index in range(count)]
+        return [self.load(boundary, pointer + x * self.size) for x in _paced(boundary, count)]
 
     def store_many(self, boundary: Boundary, values: Sequence[Any], pointer: int) -> None:
-        for index, value in enumerate(values):
+        for index, value in zip(_paced(boundary, len(values)), values, strict=True):
             self.store(boundary, value, pointer + index * self.size)
+
+
+def _paced(boundary: Boundary, count: int) -> Iterator[int]:
+    """Counts, and lets the guest be paused or stopped in the middle of a long list."""
+    for index in range(count):
+        if index % 256 == 255:
+            boundary.machine.guest.pace()
+        yield index
 
 
 class _Nothing(Codec):

@@ -104,7 +104,7 @@ class Scheduler:
         while not done():
             if not active:
                 raise Trap("it waits for something that can never happen")
-            guest.check()
+            guest.pace()
             due = min(activity.due for activity in active)
             guest.wait(lambda: any(activity.ready() for activity in active), due)
             self.step()

@@ -53,7 +53,7 @@ class Preview1(Files):
     def random_get(self, buffer: int, size: int) -> None:
         self.memory.check(buffer, size)
         for start in range(0, size, CHUNK_BYTES):
-            self.guest.check()
+            self.guest.pace()
             self.memory.write(buffer + start, os.urandom(min(CHUNK_BYTES, size - start)))
 
     @errno

@@ -70,7 +70,7 @@ class Files:
         written = 0
         for pointer, size in self._buffers(buffers, count):
             for start in range(0, size, CHUNK_BYTES):
-                self.guest.check()
+                self.guest.pace()
                 data = self.memory.read(pointer + start, min(CHUNK_BYTES, size - start))
                 stream.blocking_write_and_flush(data)
             written += size
@@ -218,7 +218,7 @@ class Files:
         done = 0
         for pointer, size in self._buffers(buffers, count):
             while size and (data := read(size, done)):
-                self.guest.check()
+                self.guest.pace()
                 self.memory.write(pointer, data)
                 pointer, size, done = pointer + len(data), size - len(data), done + len(data)
         self.memory.pack(U32, out, done)

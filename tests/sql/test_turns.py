@@ -1,0 +1,33 @@
+"""A statement computes only in its guest's turns."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from tests.support.server import eventually
+from tests.support.sql import App
+from wasmllm.sandbox import Cancelled, Guest
+from wasmllm.sandbox.processor import Processor
+
+COUNT = (
+    "WITH RECURSIVE n(x) AS (VALUES (1) UNION ALL SELECT x + 1 FROM n LIMIT ?) SELECT max(x) FROM n"
+)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_statement_stands_still_while_another_tenant_has_the_core(tmp_path, is_cancelled):
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        sql = App(tmp_path, stack).connect()
+        worker = sql.process()
+        sql.guest.share(processor := Processor(1))
+        with closing(Guest("other", timeout=60)) as other:
+            other.share(processor)
+            answer = pool.submit(sql, COUNT, 10**12 if is_cancelled else 10**6)
+            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+            if is_cancelled:
+                sql.guest.cancel("the client left")
+                assert isinstance(answer.exception(60), Cancelled)
+                eventually(lambda: not worker.is_running())
+        assert is_cancelled or answer.result(60) == [(10**6,)]
