@@ -481,7 +481,7 @@ static void check_experts(const struct instruction_set *set, int seed) {
     }
 }
 
-/* Small whole numbers, so that every sum is exact. Returns the weights as [input][PANEL]. */
+/* Small whole numbers, so that only narrowing rounds. Returns the weights as [input][PANEL]. */
 static float *fill_strips(uint8_t *strips, int count, int inputs) {
     float *weights = allocate(count * inputs * PANEL + 1, sizeof(float)), *weight = weights;
     for (uint8_t *strip = strips; count--; strip += (2 + inputs) * PANEL) {
@@ -490,7 +490,8 @@ static float *fill_strips(uint8_t *strips, int count, int inputs) {
         memcpy(strip, scales, sizeof scales);
         for (int i = 0; i < inputs * PANEL; i++) {
             int value = between(-3, 3);
-            strip[2 * PANEL + i] = (uint8_t)value;
+            int input = i / PANEL;
+            strip[2 * PANEL + (input / 2 * PANEL + i % PANEL) * 2 + input % 2] = (uint8_t)value;
             *weight++ = value * ((scales[i % PANEL] >> 10) - 14);
         }
     }
@@ -501,18 +502,18 @@ static float *fill_strips(uint8_t *strips, int count, int inputs) {
 static void check_low_rank(const struct instruction_set *set, int seed) {
     enum { SPANS = 4, KEYS = 3 };
     int blocks = between(1, 3), width = between(1, 3) * BLOCK, panels = width / PANEL;
-    int rank = between(1, 3) * PANEL, count = between(1, rank), rows = 0;
+    int rank = between(1, 3) * PANEL, count = 2 * between(1, rank / 2), rows = 0;
     uint8_t *down = allocate(rank / PANEL * blocks, (2 + BLOCK) * PANEL);
     uint8_t *up = allocate(panels, (2 + count) * PANEL);
     float *downs = fill_strips(down, rank / PANEL * blocks, BLOCK);
     float *ups = fill_strips(up, panels, count), *table = allocate(KEYS * rank, sizeof(float));
     for (int i = 0; i < KEYS * rank; i++) table[i] = between(-3, 3);
-    struct band *bands = allocate(panels, sizeof *bands);
-    for (int i = 0; i < panels; i++)
-        bands[i] = (struct band){i * (2 + count) * PANEL, between(0, rank - count),
+    struct band *bands = allocate(width / BLOCK, sizeof *bands);
+    for (int i = 0; i < width / BLOCK; i++)
+        bands[i] = (struct band){i * (2 + count) * BLOCK, between(0, rank - count),
                                  between(0, 3) ? count : 0};
 
-    struct low_rank terms[] = {{down, up, bands, rank, 0.5f}, {table, up, bands, rank}};
+    struct low_rank terms[] = {{down, up, bands, rank, 0.5f}, {table, up, bands, rank, 1}};
     struct low_rank none[2] = {0};
     const struct low_rank *adapters[SPANS];
     struct span spans[SPANS];
@@ -549,15 +550,17 @@ static void check_low_rank(const struct instruction_set *set, int seed) {
             reduced[i / PANEL / BLOCK / blocks * PANEL + i % PANEL] += downs[i] * x / 2;
         }
         for (int i = 0; i < width; i++) {
-            struct band band = bands[i / PANEL];
-            float product = 0, looked_up = 0;
+            struct band band = bands[i / BLOCK];
+            const float *key = table + tokens[row] * rank;
+            float product = 0, looked_up = 0, error = 0;
             for (int k = 0; k < band.count && adapters[span] == terms; k++) {
                 float weight = ups[(i / PANEL * count + k) * PANEL + i % PANEL];
                 product += weight * reduced[band.first + k];
-                looked_up += weight * table[tokens[row] * rank + band.first + k];
+                looked_up += weight * key[band.first + k];
+                error += fabsf(weight) / 60000; /* Half a step of 16 bits, for a length of 1. */
             }
-            EXPECT(outputs[row * width + i] == product);
-            EXPECT(outputs[(rows + row) * width + i] == looked_up);
+            EXPECT(fabs(outputs[row * width + i] - product) <= error * length(reduced, rank));
+            EXPECT(fabs(outputs[(rows + row) * width + i] - looked_up) <= error * length(key, rank));
         }
     }
 }

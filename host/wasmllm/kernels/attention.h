@@ -201,7 +201,7 @@ INLINE void begin_query(struct query *query, const struct task *task, int index,
     int size = attend->cache.head_size, position = row->keys[POSITION];
     const float *projections = attend->projections + (size_t)row->keys[BATCH_INDEX] * attend->width;
     prefetch_bytes((uintptr_t)(projections + 8 * attend->width + head * size), 4 * size);
-    float scale = quantize_head(query->numbers, projections + head * size, size, 16);
+    float scale = quantize_vector(query->numbers, projections + head * size, size, 16);
     query->scale = scale * attend->scale * LOG2_E;
     for (int i = 0; i < size; i += TILE_STRIPS * PAGE)
         UNROLLED (int v = 0; v < TILE_VECTORS; v++) store(query->results + i + v * LANES, splat(0));

@@ -8,9 +8,6 @@
 
 #include "rows.h"
 
-/* No two vectors of this length have a product beyond 32 bits, even after rounding. */
-#define MAX_LENGTH 32767.0f
-
 INLINE uint8_t *page_of(const struct cache *cache, uint8_t *base, int head, int page) {
     return base + ((size_t)head * cache->pages + page) * cache->page_bytes;
 }
@@ -32,31 +29,10 @@ INLINE void position_head(float *restrict x, int size, const float *norm, float 
     }
 }
 
-/* A head as whole numbers, and zeros up to a multiple of PAGE. Returns their scale.
- * With 16 bits that bounds its length, and with 8 its largest value. */
-INLINE float quantize_head(int16_t *target, const float *head, int size, int bits) {
-    int padded = DIVIDE_UP(size, PAGE) * PAGE;
-    float copy[MAX_HEAD_SIZE];
-    if (size < padded) {
-        memset(copy + padded - PAGE, 0, PAGE * sizeof(float));
-        head = memcpy(copy, head, size * sizeof(float));
-    }
-    floats sizes = {0};
-    for (int i = 0; i < padded; i += LANES) {
-        floats x = load(head + i);
-        sizes = bits == 8 ? maximum(sizes, absolute(x)) : multiply_add(x, x, sizes);
-    }
-    float scale = bits == 8 ? maximum_of(sizes) / 127 : sqrtf(sum_of(sizes)) / MAX_LENGTH;
-    scale += 1e-15f;
-    float inverse = 1.0f / scale;
-    for (int i = 0; i < padded; i += LANES) store_shorts(target + i, load(head + i) * inverse);
-    return scale;
-}
-
 INLINE void store_head(const struct cache *cache, uint8_t *page, int slot, const float *head,
                        bool is_key, int bits) {
     int16_t numbers[MAX_HEAD_SIZE];
-    page_scales(cache, page)[slot] = quantize_head(numbers, head, cache->head_size, bits);
+    page_scales(cache, page)[slot] = quantize_vector(numbers, head, cache->head_size, bits);
     for (int strip = 0; strip < cache->head_size; strip += PAGE) {
         int first = strip * PAGE + (is_key ? 2 * slot : slot / 2 * 2 * PAGE + slot % 2);
         UNROLLED (int i = 0; i < PAGE; i++) {

@@ -5,7 +5,7 @@ from ctypes import c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 7
+VERSION = 8
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16

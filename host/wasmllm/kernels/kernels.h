@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 7,
+    INTERFACE_VERSION = 8,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
@@ -114,20 +114,20 @@ struct multiply {
     int32_t activation, gated, accumulate;
 };
 
-/* The strip of a `low_rank`'s `up` for one panel, which reads `count` ranks from `first` on. */
+/* The two strips of a `low_rank`'s `up` for BLOCK outputs. They read an even `count` of ranks. */
 struct band {
     int32_t offset, first, count;
 };
 
 /* What an adapter adds to a multiplication or a lookup: scale * up * down * input. A strip is
- * PANEL scales as 16-bit floats, and then [input][PANEL] signed bytes.
+ * PANEL scales as 16-bit floats, and then [input / 2][PANEL][2] signed bytes.
  *
  * A router has only `down`: the whole product, as floats. For a consultation, `down` is an array
  * of these with one for each expert, and `rank` is their highest. */
 struct low_rank {
     const void *down; /* Strips, [rank / PANEL][block]. For a lookup, floats: [key][rank] */
     const uint8_t *up;
-    const struct band *bands; /* [panel] */
+    const struct band *bands; /* [output / BLOCK] */
     int32_t rank;             /* Whole panels; 0 leaves the operation as it is. */
     float scale;
 };

@@ -15,9 +15,6 @@ enum { STREAM_AHEAD_BYTES = 256 };
 #define TILE_PANELS 1
 #endif
 
-/* A matrix's panels come in pairs, which make one block of the output. */
-enum { PAIR = BLOCK / PANEL };
-
 typedef float panel_sums[ROW_GROUP * PANEL];
 
 /* TILE_PANELS neighbouring panels, and up to TILE_ROWS rows of activations. */
@@ -163,12 +160,11 @@ static void multiply_units(const void *argument, int begin, int end) {
             if (multiply->remainders)
                 add_remainders(task, column * panels + i, first_row, rows, sums + i);
         }
-        for (int i = 0; i < panels; i++) {
-            scale_panel(multiply, column * panels + i, sums[i], rows);
-            if (task->rank) add_low_rank(task, column * panels + i, first_row, rows, sums[i]);
-            if (multiply->activation && i < PAIR)
-                activate(sums[i], rows * PANEL, multiply->activation);
-        }
+        for (int i = 0; i < panels; i++) scale_panel(multiply, column * panels + i, sums[i], rows);
+        for (int i = 0; task->rank && i < panels; i += PAIR)
+            add_low_rank(task, (column * panels + i) / PAIR, first_row, rows, (float *)(sums + i));
+        for (int i = 0; multiply->activation && i < PAIR; i++)
+            activate(sums[i], rows * PANEL, multiply->activation);
         finish_columns(task, first_row, rows, column, sums);
     }
 }

@@ -12,6 +12,7 @@
         .name = label,                               \
         .pack = pack_rows,                           \
         .reduce = reduce_units,                      \
+        .narrow = narrow_rows,                       \
         .adapt_gathered = adapt_gathered_rows,       \
         .operations = {[GATHER] = gather_rows,       \
                        [NORMALIZE] = normalize_rows, \

@@ -87,14 +87,12 @@ static void run_operation(work_function *work, struct pool *pool, int kind, stru
 }
 
 /* A multiplication's rows, or a consultation's places, through their adapters' `down`. */
-static bool reduce(const struct instruction_set *set, struct pool *pool, struct task *task,
+static void reduce(const struct instruction_set *set, struct pool *pool, struct task task,
                    const struct multiply *multiply) {
-    int rows = task->row_count, grain = rows < ROW_GROUP / 2 ? 1 : LOW_RANK_TILE;
-    if (!(task->reduced = malloc(sizeof(float) * rows * task->rank))) return false;
-    struct task reduction = *task;
-    reduction.arguments = multiply;
-    pool_run(pool, set->reduce, &reduction, rows * (task->rank / PANEL), grain);
-    return true;
+    int rows = task.row_count, grain = rows < ROW_GROUP / 2 ? 1 : LOW_RANK_TILE;
+    task.arguments = multiply;
+    pool_run(pool, set->reduce, &task, rows * (task.rank / PANEL), grain);
+    pool_run(pool, set->narrow, &task, rows, ROW_GROUP);
 }
 
 /* A row for each place, whose adapter is its expert's term alone. NULL if there was no memory. */
@@ -117,18 +115,22 @@ static bool run_adapted(const struct instruction_set *set, struct pool *pool, in
         const struct low_rank *term = term_of(&task, row);
         if (term) task.rank = MAX(task.rank, term->rank);
     }
-    struct row *places = NULL;
-    bool has_memory = true;
-    if (task.rank && kind == CONSULT) {
-        const struct consult *consult = task.arguments;
-        places = places_of(&task);
-        task = (struct task){consult, places, task.row_count * consult->chosen, 0, task.rank, NULL};
-        has_memory = places && reduce(set, pool, &task, consult->experts);
-    } else if (task.rank && kind == MULTIPLY) {
-        has_memory = reduce(set, pool, &task, task.arguments);
+    if (!task.rank) {
+        run_operation(set->operations[kind], pool, kind, &task);
+        return true;
     }
-    if (has_memory) run_operation(set->operations[kind], pool, kind, &task);
-    if (task.rank && kind == GATHER) pool_run(pool, set->adapt_gathered, &task, task.row_count, 4);
+    const struct consult *consult = kind == CONSULT ? task.arguments : NULL;
+    struct row *places = consult ? places_of(&task) : NULL;
+    if (consult)
+        task = (struct task){consult, places, task.row_count * consult->chosen, 0, task.rank, NULL};
+    task.reduced = malloc(sizeof(float) * task.row_count * task.rank);
+    bool has_memory = task.rows && task.reduced;
+    if (has_memory) {
+        if (kind == MULTIPLY) reduce(set, pool, task, task.arguments);
+        if (consult) reduce(set, pool, task, consult->experts);
+        run_operation(set->operations[kind], pool, kind, &task);
+        if (kind == GATHER) pool_run(pool, set->adapt_gathered, &task, task.row_count, 4);
+    }
     free(task.reduced);
     free(places);
     return has_memory;

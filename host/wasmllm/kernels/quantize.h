@@ -133,6 +133,30 @@ INLINE void quantize_plainly(struct block *block, floats x[BLOCK_VECTORS]) {
     else block->offset = 0, block->scale = NAN;
 }
 
+/* No two vectors of this length have a product beyond 32 bits, even after rounding. */
+#define MAX_LENGTH 32767.0f
+
+/* As whole numbers, and zeros up to a multiple of PAGE, which only a head may lack. Returns their
+ * scale: with 16 bits that bounds the length, and with 8 the largest value. */
+INLINE float quantize_vector(int16_t *target, const float *source, int size, int bits) {
+    int padded = DIVIDE_UP(size, PAGE) * PAGE;
+    float copy[MAX_HEAD_SIZE];
+    if (size < padded) {
+        memset(copy + padded - PAGE, 0, PAGE * sizeof(float));
+        source = memcpy(copy, source, size * sizeof(float));
+    }
+    floats sizes = {0};
+    for (int i = 0; i < padded; i += LANES) {
+        floats x = load(source + i);
+        sizes = bits == 8 ? maximum(sizes, absolute(x)) : multiply_add(x, x, sizes);
+    }
+    float scale = bits == 8 ? maximum_of(sizes) / 127 : sqrtf(sum_of(sizes)) / MAX_LENGTH;
+    scale += 1e-15f;
+    float inverse = 1.0f / scale;
+    for (int i = 0; i < padded; i += LANES) store_shorts(target + i, load(source + i) * inverse);
+    return scale;
+}
+
 INLINE bool is_short(const struct task *task, int row) {
     return task->rows[row].length <= SHORT_SEQUENCE;
 }

@@ -49,7 +49,7 @@ typedef void work_function(const void *task, int begin, int end);
 
 struct instruction_set {
     const char *name;
-    work_function *operations[OPERATION_KINDS], *pack, *reduce, *adapt_gathered;
+    work_function *operations[OPERATION_KINDS], *pack, *reduce, *narrow, *adapt_gathered;
 };
 
 /* Returns when all units are done. Threads claim them in multiples of `grain`. */

@@ -21,6 +21,9 @@ typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 
 enum { BLOCK_VECTORS = BLOCK / LANES, PANEL_VECTORS = PANEL / LANES };
 
+/* A matrix's panels come in pairs, which make one block of the output. */
+enum { PAIR = BLOCK / PANEL };
+
 INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE floats maximum(floats a, floats b);
 INLINE floats load_halves(const uint16_t *source);

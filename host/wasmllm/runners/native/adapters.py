@@ -1,5 +1,6 @@
 """Adapters in the form that kernels/low_rank.h reads: 8-bit strips, beside a plan's operations."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -43,6 +44,8 @@ class NativeAdapters:
         count, firsts = self._table(terms)
         # One mapping, so that dropping it gives the memory back to the system.
         memory = mmap.mmap(-1, self._size(terms), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
         table = (interface.LowRank * count).from_buffer(memory)
         free = np.frombuffer(memory, np.uint8)[_aligned(count * _TERM_BYTES) :]
         read = functools.lru_cache(1)(LowRank.read)  # A layer's experts follow one another.
@@ -94,7 +97,7 @@ class _Term:
         self._firsts: dict[LowRank, int] = {}
         rank = 0
         for layer in dict.fromkeys(part.layer for part in place.parts):
-            self._firsts[layer], rank = rank, rank + layer.rank
+            self._firsts[layer], rank = rank, rank + _even(layer.rank)
         self.rank = -(-rank // PANEL) * PANEL
         outputs, inputs = place.parts[0].layer.shape
         self._rows = self._matrix.rows if self._matrix else padded(outputs)
@@ -126,8 +129,8 @@ class _Term:
             return up.T @ down, np.empty(0), np.empty(0), 1
         up, scale = _normalised(up)
         if self._matrix is None:
-            table = down.T * np.float32(scale * self.place.node.arguments["scale"])
-            return np.ascontiguousarray(table), _up_strips(up, self._bands), self._bands, 1
+            scale *= self.place.node.arguments["scale"]
+            return np.ascontiguousarray(down.T), _up_strips(up, self._bands), self._bands, scale
         if not self._matrix.kept:
             down = _for_blocks(down / weights.balance(self._matrix))
         down, down_scale = _normalised(down)
@@ -136,12 +139,12 @@ class _Term:
 
     @functools.cached_property
     def _bands(self) -> NDArray[np.int32]:
-        """For each panel: the offset of its strip, the first rank that it reads, and how many."""
-        begins, ends = np.full(self._rows // PANEL, self.rank), np.zeros(self._rows // PANEL, int)
+        """For each block of rows: its strips' offset, the first rank that it reads, how many."""
+        begins, ends = np.full(self._rows // BLOCK, self.rank), np.zeros(self._rows // BLOCK, int)
         for part in self.place.parts:
-            first, at = self._firsts[part.layer], part.rows // PANEL
+            first, at = self._firsts[part.layer], part.rows // BLOCK
             begins[at] = np.minimum(begins[at], first)
-            ends[at] = np.maximum(ends[at], first + part.layer.rank)
+            ends[at] = np.maximum(ends[at], first + _even(part.layer.rank))
         counts = np.maximum(ends - begins, 0)
         sizes = _strip_bytes(counts)
         return np.stack([np.cumsum(sizes) - sizes, begins, counts], axis=1).astype(np.int32)
@@ -163,11 +166,12 @@ def _normalised(weights: Floats) -> tuple[Floats, float]:
 
 
 def _up_strips(up: Floats, bands: NDArray[np.int32]) -> NDArray[np.uint8]:
-    panels = up.reshape(len(up), -1, PANEL).transpose(1, 0, 2)
+    pairs = up.reshape(len(up), -1, BLOCK // PANEL, PANEL).transpose(1, 2, 0, 3)
     packed = np.empty(_strip_bytes(bands[:, 2]).sum() // PANEL, f"V{PANEL}")
     for first, count in {(first, count) for _, first, count in bands.tolist() if count}:
         alike = (bands[:, 1] == first) & (bands[:, 2] == count)
-        lines = _strips(panels[alike, first : first + count]).view(packed.dtype)
+        strips = _strips(pairs[alike, :, first : first + count])
+        lines = strips.reshape(alike.sum(), -1).view(packed.dtype)
         packed[bands[alike, :1] // PANEL + np.arange(lines.shape[1])] = lines
     return packed.view(np.uint8)
 
@@ -177,11 +181,16 @@ def _strips(weights: Floats) -> NDArray[np.uint8]:
     weights = np.ascontiguousarray(weights).reshape(-1, *weights.shape[-2:])
     scales = np.maximum(np.abs(weights).max(axis=1) / 127, 2.0**-14).astype(np.float16)
     values = np.rint(weights / scales[:, None].astype(np.float32)).astype(np.int8)
-    return np.hstack([scales.view(np.uint8), values.reshape(len(values), -1).view(np.uint8)])
+    pairs = np.stack([values[:, ::2], values[:, 1::2]], axis=-1)
+    return np.hstack([scales.view(np.uint8), pairs.reshape(len(pairs), -1).view(np.uint8)])
 
 
 def _strip_bytes(counts: NDArray[Any]) -> NDArray[np.int64]:
-    return np.where(counts, _SCALE_BYTES + counts.astype(np.int64) * PANEL, 0)
+    return np.where(counts, 2 * _SCALE_BYTES + counts.astype(np.int64) * BLOCK, 0)
+
+
+def _even(rank: int) -> int:
+    return rank + rank % 2
 
 
 def _aligned(size: int) -> int:
