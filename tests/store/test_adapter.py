@@ -7,13 +7,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support.adapters import peft_adapter, write_adapter
-from tests.support.tiny_models import edit_json, tiny_model
+from tests.support.tiny_models import VOCABULARY_SIZE, edit_json, tiny_model
 from wasmllm.errors import ModelError
 from wasmllm.store import adapter as adapters
 from wasmllm.store.adapter import adapter_version, read_adapter
 from wasmllm.store.directory import read_directory
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+TABLE = "base_model.model.model.embed_tokens"
 
 
 def read(path, base="llama"):
@@ -81,6 +82,13 @@ def test_a_bad_config_is_named(folder, monkeypatch, changes, named):
                 f"{QUERY.replace('.0.', '.7.')}.lora_B.weight": np.zeros((128, 8), "f4"),
             },
             "`layers.7.self_attn.q_proj`, which its base does not have",
+        ),
+        (
+            {
+                f"{TABLE}.lora_A.weight": np.zeros((8, 128), "f4"),
+                f"{TABLE}.lora_B.weight": np.zeros((VOCABULARY_SIZE, 8), "f4"),
+            },
+            "`embed_tokens`, as a matrix, and its base has a table",
         ),
     ],
 )

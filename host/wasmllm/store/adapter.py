@@ -291,6 +291,8 @@ def _check_fit(adapter: Adapter, base: ModelDirectory) -> None:
             raise adapter.misfit(name[:200], "which its base does not have")
         if layer.embeds and not _TOKEN_TABLE.fullmatch(name):
             raise ModelError(f"{adapter.path} adapts `{name}`, a table but not of tokens; {MERGE}")
+        if not layer.embeds and _TOKEN_TABLE.fullmatch(name):
+            raise adapter.misfit(name, "as a matrix, and its base has a table of tokens there")
         # Embeddings, and the layers of GPT-2, are stored as [inputs, outputs].
         transposed = layer.embeds or (name.startswith("h.") and ".c_" in name)
         expected = (layer.count,) * (len(shapes[name]) > 2) + layer.shape[
