@@ -186,6 +186,24 @@ static void check_multiply(const struct instruction_set *set, int seed) {
         EXPECT(fabs(results[0][i] - results[1][i] - results[2][i]) <= 2e-4 * scale);
     }
 
+    /* A matrix that is its own remainder adds its products again, times those scales. */
+    struct matrix lost = matrix;
+    lost.scales = allocate(matrix_rows, sizeof(float));
+    for (int i = 0; i < matrix_rows; i++) lost.scales[i] = i % 3;
+    multiply.remainders = allocate(few * matrix.blocks, sizeof *blocks);
+    quantize.input = allocate(few * width, sizeof(float));
+    quantize.output = (struct output){NULL, (void *)multiply.remainders, NULL, balance, width, bits};
+    run(set, several, NORMALIZE, &quantize, 0, few, NULL);
+    for (int way = 0; way < 2; way++) {
+        multiply.matrix.remainder = way ? &lost : NULL;
+        multiply.output.floats = results[way];
+        run(set, several, MULTIPLY, &multiply, 0, few, NULL);
+    }
+    for (int i = 0; i < few * outputs; i++) {
+        double expected = results[0][i] * (1.0 + i % outputs % 3);
+        EXPECT(fabs(results[1][i] - expected) <= 1e-6 * fabs(expected));
+    }
+
     weights[between(0, matrix_rows * width - 1)] = seed % 2 ? NAN : INFINITY;
     EXPECT(!pack_matrix(set, several, weights, &matrix));
 }

@@ -40,7 +40,7 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         *_each(c_void_p, "values steps scales"),
         *_each(c_int32, "rows blocks bits"),
-        ("kept", c_void_p),
+        *_each(c_void_p, "kept remainder"),
     )
 
 

@@ -57,6 +57,8 @@ struct matrix {
     float *scales;   /* [row] */
     int32_t rows, blocks, bits;
     const struct kept_panel *kept; /* If there are any, they stand for the three arrays. */
+    /* What rounding lost, for rows that have remainders. Its scales are multiples of these. */
+    const struct matrix *remainder;
 };
 
 /* Where an operation leaves its rows: as floats, as blocks for a matrix of `bits`, or both.

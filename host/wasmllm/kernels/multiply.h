@@ -102,6 +102,7 @@ static void multiply_pair(const struct matrix *matrix, int first, const struct b
 static void add_remainders(const struct task *task, int panel, int first_row, int rows,
                            panel_sums sums[PAIR]) {
     const struct multiply *multiply = task->arguments;
+    const struct matrix *lost = multiply->matrix.remainder;
     for (int row = 0, count; row < rows; row += count + 1) {
         for (count = 0; row + count < rows && is_short(task, first_row + row + count);) count++;
         if (!count) continue;
@@ -110,6 +111,14 @@ static void add_remainders(const struct task *task, int panel, int first_row, in
         multiply_pair(&multiply->matrix, panel, multiply->remainders + first, count, more);
         for (int part = 0; part < PAIR; part++)
             for (int i = 0; i < count * PANEL; i++) sums[part][row * PANEL + i] += more[part][i];
+        if (!lost) continue;
+        multiply_pair(lost, panel, multiply->input + first, count, more);
+        for (int part = 0; part < PAIR; part++)
+            for (int i = 0; i < count * PANEL; i += LANES) {
+                floats scales = load(lost->scales + (panel + part) * PANEL + i % PANEL);
+                float *sum = sums[part] + row * PANEL + i;
+                store(sum, multiply_add(load(more[part] + i), scales, load(sum)));
+            }
     }
 }
 

@@ -132,6 +132,14 @@ def test_a_text_longer_than_a_pass_between_short_ones(name):
     np.testing.assert_array_equal(actual[0], before)
 
 
+@pytest.mark.parametrize("name", ["modernbert", "modernbert-v4-biases"])
+def test_modernbert_is_all_but_exact_on_short_texts(name):
+    inputs = [EncoderInput(random_tokens(count), [0] * count) for count in (1, 3, 8)]
+    actual = native.load_encoder(read_directory(path_of(name)), "int8", 2).forward(inputs)
+    expected = encoded(path_of(name), "AutoModel", inputs)
+    assert relative_error(np.concatenate(actual), np.concatenate(expected)) < 0.001
+
+
 def uncovered(name, **config):
     directory = read_directory(path_of(name))
     return native.uncovered(dataclasses.replace(directory, config=directory.config | config))

@@ -16,7 +16,7 @@ from wasmllm.kernels.interface import BLOCK, PANEL
 from wasmllm.runners.native.packed import PackedWeights
 from wasmllm.runners.native.placement import Place, Placement
 from wasmllm.runners.native.plan import Plan
-from wasmllm.runners.native.weights import Matrix, padded
+from wasmllm.runners.native.weights import Matrix, for_blocks, padded
 from wasmllm.store.adapter import Adapter, LowRank
 from wasmllm.store.directory import ModelDirectory
 
@@ -132,7 +132,7 @@ class _Term:
             scale *= self.place.node.arguments["scale"]
             return np.ascontiguousarray(down.T), _up_strips(up, self._bands), self._bands, scale
         if not self._matrix.kept:
-            down = _for_blocks(down / weights.balance(self._matrix))
+            down = for_blocks(down / weights.balance(self._matrix))
         down, down_scale = _normalised(down)
         strips = _strips(down.reshape(-1, PANEL, self._matrix.blocks, BLOCK).transpose(0, 2, 3, 1))
         return strips, _up_strips(up, self._bands), self._bands, scale * down_scale
@@ -148,13 +148,6 @@ class _Term:
         counts = np.maximum(ends - begins, 0)
         sizes = _strip_bytes(counts)
         return np.stack([np.cumsum(sizes) - sizes, begins, counts], axis=1).astype(np.int32)
-
-
-def _for_blocks(down: Floats) -> Floats:
-    """To multiply blocks as quantize.h leaves them: rotated, and in the order of their bytes."""
-    byte = np.arange(BLOCK)
-    rotation = (-1.0) ** np.bitwise_count(byte[:, None] & (byte % 4 * 8 + byte // 4)) / BLOCK
-    return np.asarray(down.reshape(-1, BLOCK) @ rotation.astype(np.float32)).reshape(down.shape)
 
 
 def _normalised(weights: Floats) -> tuple[Floats, float]:

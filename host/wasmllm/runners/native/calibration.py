@@ -5,14 +5,13 @@ their weights do not tell where. Left alone, those values would set the error of
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wasmllm.kernels.interface import BLOCK, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners.native.executable import Batch, Executable
 from wasmllm.runners.native.packed import pack_draft
 from wasmllm.runners.native.plan import Plan
-from wasmllm.runners.native.weights import Measured
+from wasmllm.runners.native.weights import Measured, from_blocks
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.text.tokenizer import Tokenizer
 
@@ -48,21 +47,10 @@ def measure_inputs(directory: ModelDirectory, plan: Plan, kernels: Kernels) -> M
     executable = Executable(plan, draft, kernels, rows=rows, pages=rows, cache_bits=16)
     measured = {}
     for matrix, blocks in executable.trace(batch):
-        if matrix.kept:
-            inputs = _scaled(blocks).reshape(len(blocks), -1).astype(np.float64)
-        else:
-            inputs = _unquantize(blocks) / draft.balance(matrix)
+        values = blocks[..., :BLOCK].view(np.int8) * blocks[..., -4:].view(np.float32)
+        inputs = values.reshape(len(blocks), -1).astype(np.float64)
+        if not matrix.kept:
+            inputs = from_blocks(inputs) / draft.balance(matrix)
         measured[matrix.parts] = np.square(inputs).mean(axis=0)
         draft.evict()
     return measured
-
-
-def _scaled(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return np.asarray(blocks[..., :BLOCK].view(np.int8) * blocks[..., -4:].view(np.float32))
-
-
-def _unquantize(blocks: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """Undoes quantize.h, for [row][block][byte]."""
-    values, byte = _scaled(blocks), np.arange(BLOCK)
-    rotation = (-1.0) ** np.bitwise_count((byte % 4 * 8 + byte // 4)[:, None] & byte)
-    return np.asarray(np.einsum("rbi,ij->rbj", values, rotation / BLOCK).reshape(len(blocks), -1))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.kernels import interface
-from wasmllm.kernels.interface import BLOCK_BYTES, PAGE, Operation, RowKey
+from wasmllm.kernels.interface import BLOCK_BYTES, PAGE, PLANES, Operation, RowKey
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners.native.graph import Attention
 from wasmllm.runners.native.kept import Kept
@@ -150,8 +150,7 @@ class Executable:
                 panels = self._weights.panels(value)
                 return interface.Matrix(rows=value.rows, blocks=value.blocks, kept=panels)
             case Matrix():
-                values, *_, steps, scales, _ = self._weights.addresses(value)
-                return interface.Matrix(values, steps, scales, value.rows, value.blocks, value.bits)
+                return self._matrix(value, self._weights.addresses(value)[:-1])
             case Buffer():
                 return self._buffers[value].ctypes.data
             case Target(width, floats, blocks, remainders, reader):
@@ -169,6 +168,12 @@ class Executable:
             case np.ndarray():
                 return value.ctypes.data
         return value
+
+    def _matrix(self, matrix: Matrix, sections: list[int]) -> interface.Matrix:
+        steps, scales, *rest = sections[PLANES:]
+        remainder = self._link([self._matrix(matrix, rest)]) if rest else None
+        shape = matrix.rows, matrix.blocks, matrix.bits
+        return interface.Matrix(sections[0], steps, scales, *shape, remainder=remainder)
 
 
 def _share_memory(plan: Plan, rows: int) -> dict[Buffer, NDArray[np.uint8]]:

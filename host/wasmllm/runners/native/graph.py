@@ -21,7 +21,7 @@ from wasmllm.kernels.interface import (
 )
 from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.kept import Kept, can_keep
-from wasmllm.runners.native.weights import Matrix, Table, Vector
+from wasmllm.runners.native.weights import FineMatrix, Matrix, Table, Vector
 from wasmllm.store.weights import StoredTensor
 
 Kind = Enum(
@@ -118,9 +118,15 @@ def linear(
     bits: int,
     *,
     refined: bool = False,
+    fine: bool = False,
 ) -> Value:
-    """Layers side by side. If refined, a short sequence's input has twice the bits and cost."""
-    matrix = Matrix(tuple(weights), False, bits, _norm_weight(source))
+    """Layers side by side.
+
+    If refined, a short sequence's input has twice the bits and cost. If also fine, so have the
+    weights, unless they were to have only 4.
+    """
+    form = FineMatrix if fine and bits == 8 else Matrix
+    matrix = form(tuple(weights), False, bits, _norm_weight(source))
     bias = Vector(tuple(biases), gated=False) if biases else None
     settings = {"matrix": matrix, "bias": bias, "refined": refined}
     size = sum(weight.shape[0] for weight in weights)

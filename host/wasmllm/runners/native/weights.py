@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wasmllm.errors import ModelError
-from wasmllm.kernels.interface import BLOCK, PLANES, NumberFormat
+from wasmllm.kernels.interface import BLOCK, PANEL, PLANES, NumberFormat
 from wasmllm.kernels.library import Kernels
 from wasmllm.runners.native.kept import Kept, can_keep
 from wasmllm.store.files import REFETCH
@@ -24,9 +24,26 @@ Slabs = Iterator[tuple[NDArray[Any], ...]]
 Measured = Mapping[tuple[StoredTensor, ...], NDArray[np.float64]]
 """The mean square of each input of a matrix, by the matrix's parts."""
 
+_BYTE = np.arange(BLOCK)
+_PARITY = np.bitwise_count((_BYTE % 4 * 8 + _BYTE // 4)[:, None] & _BYTE) % 2
+_UNROTATE = np.where(_PARITY, -1 / BLOCK, 1 / BLOCK).astype(np.float32)
+
 
 def padded(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
+
+
+def from_blocks(values: NDArray[Any]) -> NDArray[Any]:
+    """Undoes what quantize.h does to each block: the rotation, and the order of its bytes.
+
+    Packing must repeat to the bit, so give it a type in which these sums are exact.
+    """
+    return np.asarray(values.reshape(-1, BLOCK) @ _UNROTATE).reshape(values.shape)
+
+
+def for_blocks(weights: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Weights that give, from blocks as quantize.h leaves them, what these give from plain ones."""
+    return np.asarray(weights.reshape(-1, BLOCK) @ _UNROTATE.T).reshape(weights.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +121,7 @@ class Matrix(Stack):
     bits: int
     norm: Vector | None = None
     """The weight of the norm that its input comes from, if it comes from one."""
+    terms: ClassVar[int] = 1
 
     @property
     def kept(self) -> tuple[Kept, ...]:
@@ -121,7 +139,7 @@ class Matrix(Stack):
     def section_bytes(self) -> tuple[int, ...]:
         blocks = self.rows * self.blocks
         planes = [blocks * BLOCK * self.bits // 8 // PLANES] * PLANES
-        return *planes, blocks, 4 * self.rows, 4 * self.blocks * BLOCK
+        return *[*planes, blocks, 4 * self.rows] * self.terms, 4 * self.blocks * BLOCK
 
     def slabs(self, kernels: Kernels, measured: Measured) -> Slabs:
         balance = self._balance(measured.get(self.parts))
@@ -130,10 +148,14 @@ class Matrix(Stack):
             slab = self._read(start, min(start + step, self.rows), len(balance))
             slab /= balance
             try:
-                planes, steps, scales = kernels.pack(slab, self.bits)
+                sections = self._pack(slab, kernels)
             except ValueError as error:
                 raise ModelError(f"{self.parts[0].file} holds {error}; {REFETCH}") from None
-            yield *planes, steps, scales, balance[:0] if start else balance
+            yield *sections, balance[:0] if start else balance
+
+    def _pack(self, slab: NDArray[np.float32], kernels: Kernels) -> tuple[NDArray[Any], ...]:
+        planes, steps, scales = kernels.pack(slab, self.bits)
+        return *planes, steps, scales
 
     def _balance(self, measured: NDArray[np.float64] | None) -> NDArray[np.float32]:
         """For each column, a factor that moves size from the weights to the inputs.
@@ -152,6 +174,23 @@ class Matrix(Stack):
             # Of several parts, the last (values, or what a gate lets through) matters most.
             weights = _column_squares(self.parts[-1], width)
             return ((_relative(weights) / _relative(inputs)) ** 0.25).astype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class FineMatrix(Matrix):
+    """Of 8 bits, and then 8 more of what those lost, which only short sequences read."""
+
+    terms = 2
+
+    def _pack(self, slab: NDArray[np.float32], kernels: Kernels) -> tuple[NDArray[Any], ...]:
+        planes, steps, scales = kernels.pack(slab, 8)
+        panels = len(slab) // PANEL
+        lines = planes.reshape(PLANES, panels, self.blocks, -1, PANEL, 4) - np.float32(128)
+        lines *= steps.reshape(panels, self.blocks, 1, PANEL, 1)
+        values = lines.transpose(1, 4, 2, 0, 3, 5).reshape(len(slab), -1)
+        lost = slab - from_blocks(values) * (scales[:, None] * BLOCK)
+        more_planes, more_steps, more_scales = kernels.pack(lost, 8)
+        return *planes, steps, scales, *more_planes, more_steps, more_scales / scales
 
 
 Weight = Table | Vector | Matrix | Kept

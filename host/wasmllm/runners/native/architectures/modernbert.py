@@ -14,6 +14,9 @@ class ModernBert:
         config.assume({"max_position_embeddings": 8192})
         self.root = checkpoint.root("embeddings.tok_embeddings.weight", "", "model.")
         self.hidden = config.size("hidden_size", 768)
+        # A middle layer makes an attention sink of the first token, or does not. A text of a word
+        # or two lies on that steep edge, where 8-bit weights turn its embedding by several degrees.
+        self.fine = checkpoint.head == "none"
         # Keys of other heads and of training, and two that transformers has never read.
         config.ignore("classifier_pooling", "classifier_activation", "classifier_bias")
         config.ignore("decoder_bias", "tie_word_embeddings", "initializer_cutoff_factor")
@@ -59,7 +62,7 @@ class ModernBert:
         inner, bias = self.config.size("intermediate_size", 1152), self.config.flag("mlp_bias")
         [weight], biases = self.checkpoint.linear(self.hidden, [(f"{at}.Wi", 2 * inner)], bias=bias)
         gate, up = (
-            graph.linear(normed, [half], half_biases, self.bits, refined=True)
+            graph.linear(normed, [half], half_biases, self.bits, refined=True, fine=self.fine)
             for half, *half_biases in zip(*(split(t, 2) for t in (weight, *biases)), strict=True)
         )
         gate = graph.activate(gate, self.config.activation("hidden_activation", "gelu"))
@@ -84,4 +87,4 @@ class ModernBert:
         self, source: Value, name: str, size: int, bias: bool, bits: int | None = None
     ) -> Value:
         layer = self.checkpoint.linear(source.size, [(name, size)], bias=bias)
-        return graph.linear(source, *layer, bits or self.bits, refined=True)
+        return graph.linear(source, *layer, bits or self.bits, refined=True, fine=self.fine)
