@@ -86,7 +86,7 @@ class StandIn(GeneratorModel):
         self.end_tokens = frozenset({self.tokenizer.named_id("eos_token")})
         self._decoder_start = ()
 
-    def _from_chat(self, chat):
+    def _from_chat(self, chat, workplace):
         return self._from_tokens((1,))
 
 

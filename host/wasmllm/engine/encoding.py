@@ -1,7 +1,7 @@
 """An encoder's engine. Each step packs texts from all callers, in fair order, into one pass."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from wasmllm.config.models import ModelSettings
 from wasmllm.engine.events import Event
 from wasmllm.engine.fairness import FairShares
+from wasmllm.engine.light import TEXT_BYTES, size_of
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import (
     Embeddings,
@@ -22,6 +23,7 @@ from wasmllm.inference import (
     Usage,
 )
 from wasmllm.models.encoder import EncoderModel
+from wasmllm.models.workplace import IN_PLACE, Workplace
 from wasmllm.runners.protocol import EncoderInput
 
 log = logging.getLogger(__name__)
@@ -58,18 +60,26 @@ class EncoderEngine:
         self._jobs: dict[int, _Job] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> _Job:
+    def prepare(
+        self,
+        number: int,
+        request: Request[Any],
+        adapter: str | None = None,
+        workplace: Workplace = IN_PLACE,
+    ) -> _Job:
+        task: Callable[[EncoderModel, Sequence[str]], list[tuple[EncoderInput, bool]]]
         match request:
             case EmbedRequest() if not self._model.reranks:
-                prepared = self._model.prepare(request.texts)
+                task, groups = EncoderModel.prepare, _in_groups((), request.texts)
             case RerankRequest() if self._model.reranks:
-                prepared = self._model.prepare_pairs(request.query, request.documents)
+                task, groups = _prepare_pairs, _in_groups((request.query,), request.documents)
             case _:
                 does = "reranks" if self._model.reranks else "makes embeddings"
                 raise InferenceError(
                     ErrorKind.UNSUPPORTED,
                     f"`{request.model}` only {does}; use another model for this call",
                 )
+        prepared = [each for group in groups for each in workplace.read(task, self._model, group)]
         inputs = [replace(input, adapter=adapter) if adapter else input for input, _ in prepared]
         for index, input in enumerate(inputs):
             if len(input.tokens) > self._max_input_tokens:
@@ -152,3 +162,22 @@ class EncoderEngine:
             return job.number, Relevance(scores, usage, job.truncated)
         vectors = np.stack(job.rows) if job.rows else np.empty((0, 0), np.float32)
         return job.number, Embeddings(vectors, usage, job.truncated)
+
+
+def _in_groups(leading: tuple[str, ...], texts: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Groups that are light where the texts allow, so that a large batch needs no process."""
+    group: list[str] = []
+    size, each_adds = 0, sum(map(size_of, leading))
+    for text in texts:
+        cost = each_adds + size_of(text)
+        if group and size + cost > TEXT_BYTES:
+            yield (*leading, *group)
+            group, size = [], 0
+        group.append(text)
+        size += cost
+    if group:
+        yield (*leading, *group)
+
+
+def _prepare_pairs(model: EncoderModel, texts: Sequence[str]) -> list[tuple[EncoderInput, bool]]:
+    return model.prepare_pairs(texts[0], texts[1:])

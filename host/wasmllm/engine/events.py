@@ -3,6 +3,7 @@
 from typing import Any, Protocol, TypeVar
 
 from wasmllm.inference import Ending, ModelStatus, Progress, Request
+from wasmllm.models.workplace import IN_PLACE, Workplace
 
 Event = tuple[int, Progress | Ending]
 """A request's number, and its news."""
@@ -14,7 +15,13 @@ Prepared = TypeVar("Prepared")
 class Engine(Protocol[Prepared]):
     """`prepare` may be slow and runs on any thread; all the rest runs on the loop's thread."""
 
-    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> Prepared:
+    def prepare(
+        self,
+        number: int,
+        request: Request[Any],
+        adapter: str | None = None,
+        workplace: Workplace = IN_PLACE,
+    ) -> Prepared:
         """Check and tokenise a request, or raise `InferenceError`.
 
         `adapter` is the version that the runner will hold from `add` until the request ends.

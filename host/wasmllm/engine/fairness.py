@@ -41,3 +41,32 @@ class FairShares:
     def end_step(self, kept_waiting: Collection[str]) -> None:
         floor = min((self._lead.get(tenant, 0.0) for tenant in kept_waiting), default=float("inf"))
         self._lead = {tenant: lead - floor for tenant, lead in self._lead.items() if lead > floor}
+
+
+class Overtime:
+    """The loop's time on a tenant's own masks, stops and text, which its whole batch waits for.
+
+    A tenant whose work takes more than its share of the loop sits out steps until it is even.
+    """
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = weights
+        self._owed: dict[str, float] = {}
+
+    def charge(self, tenant: str, seconds: float) -> None:
+        self._owed[tenant] = self._owed.get(tenant, 0.0) + seconds
+
+    def end_step(self, seconds: float, tenants: Collection[str]) -> None:
+        """The step's time is shared among the tenants that had work. Nobody saves up credit."""
+        weights = {tenant: self._weights.get(tenant, 1.0) for tenant in tenants}
+        rate = seconds / (sum(weights.values()) or 1.0)
+        # A debt outlives its requests, or many short ones would never pay.
+        left = {name: owed - rate * weights.get(name, 1.0) for name, owed in self._owed.items()}
+        self._owed = {tenant: owed for tenant, owed in left.items() if owed > 0}
+
+    def resting(self, tenants: Collection[str]) -> set[str]:
+        """Never all of them."""
+        owing = {tenant for tenant in tenants if self._owed.get(tenant, 0.0) > _GRACE_SECONDS}
+        if owing and len(owing) == len(tenants):
+            owing.remove(min(owing, key=self._owed.__getitem__))
+        return owing

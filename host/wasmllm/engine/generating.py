@@ -27,6 +27,7 @@ from wasmllm.inference import (
     Request,
 )
 from wasmllm.models.generator import GeneratorModel
+from wasmllm.models.workplace import IN_PLACE, Workplace
 from wasmllm.runners.protocol import Pick, Picked, Step
 
 log = logging.getLogger(__name__)
@@ -60,16 +61,22 @@ class GeneratorEngine:
         self._requests: dict[int, list[Job]] = {}
         self._batch_size = 0
 
-    def prepare(self, number: int, request: Request[Any], adapter: str | None = None) -> list[Job]:
-        jobs = self._jobs(number, request)
+    def prepare(
+        self,
+        number: int,
+        request: Request[Any],
+        adapter: str | None = None,
+        workplace: Workplace = IN_PLACE,
+    ) -> list[Job]:
+        jobs = self._jobs(number, request, workplace)
         for job in jobs:
             job.adapter = adapter
         return jobs
 
-    def _jobs(self, number: int, request: Request[Any]) -> list[Job]:
+    def _jobs(self, number: int, request: Request[Any], workplace: Workplace) -> list[Job]:
         match request:
             case GenerateRequest():
-                return [self._intake.generation(number, request)]
+                return [self._intake.generation(number, request, workplace)]
             case EvaluateRequest():
                 return self._intake.queries(number, request)
         raise InferenceError(

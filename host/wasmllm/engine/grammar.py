@@ -58,10 +58,27 @@ def constraint_source(constraint: Constraint) -> str:
             return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
 
 
+def arguments_source(tools: Sequence[Tool]) -> str:
+    """The arguments of any one of the tools, with a rule for each."""
+    rules = [f"start: {' | '.join(f'arguments_{index}' for index in range(len(tools)))}"]
+    for index, tool in enumerate(tools):
+        what = f"the schema of the tool `{tool.name}`"
+        rule = json_rule(tool.parameters, what, strict=tool.strict, for_tool=True)
+        rules.append(f"arguments_{index}: {rule}")
+    return "\n".join(rules)
+
+
 def calls_source(
-    tools: Sequence[Tool], syntax: ToolSyntax, markers: Mapping[str, int], limit: int
+    tools: Sequence[Tool],
+    arguments: str,
+    syntax: ToolSyntax,
+    markers: Mapping[str, int],
+    limit: int,
 ) -> str:
-    """Up to `limit` calls. `markers` has the ids of the special tokens that the syntax names."""
+    """Up to `limit` calls, around the tools' `arguments_source`.
+
+    `markers` has the ids of the special tokens that the syntax names.
+    """
 
     def fixed(text: str) -> str:
         pieces = split_at_markers(text, markers)
@@ -70,12 +87,8 @@ def calls_source(
     more = f"({fixed(syntax.separator or '')} call){{0,{limit - 1}}}" if limit > 1 else ""
     calls = [f"{fixed(tool.name + syntax.middle)} arguments_{n}" for n, tool in enumerate(tools)]
     rules = [f"start: {fixed(syntax.opening)} call {more} {fixed(syntax.closing)}"]
-    rules.append(f"call: {' | '.join(calls)}")
-    for index, tool in enumerate(tools):
-        what = f"the schema of the tool `{tool.name}`"
-        rule = json_rule(tool.parameters, what, strict=tool.strict, for_tool=True)
-        rules.append(f"arguments_{index}: {rule}")
-    return "\n".join(rules)
+    _, _, for_each_tool = arguments.partition("\n")
+    return "\n".join([*rules, f"call: {' | '.join(calls)}", for_each_tool])
 
 
 def split_at_markers(text: str, markers: Collection[str]) -> list[str]:

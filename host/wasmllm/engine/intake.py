@@ -13,6 +13,7 @@ from wasmllm.engine.thought import Thought
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, EvaluateRequest, GenerateRequest, Prompt, Tokens, Usage
 from wasmllm.models.generator import GeneratorModel, PreparedPrompt
+from wasmllm.models.workplace import IN_PLACE, Workplace
 from wasmllm.text.tokenizer import check_ids
 
 if TYPE_CHECKING:
@@ -31,12 +32,14 @@ class Intake:
         # Checking a draft is exact only if a logit does not depend on what is computed with it.
         self._speculate = speculate and model.runner.batch_invariant
 
-    def generation(self, number: int, request: GenerateRequest) -> GenerateJob:
+    def generation(
+        self, number: int, request: GenerateRequest, workplace: Workplace
+    ) -> GenerateJob:
         options = request.options
         check_ids(dict(options.logit_bias), self._model.vocabulary_size)
-        prompt = self._prepare(request.prompt)
+        prompt = self._prepare(request.prompt, workplace)
         room = self._limits.max_total_tokens - len(prompt.tokens)
-        grammar, tools = self._grammar(request), self._tools(request.prompt)
+        grammar, tools = self._grammar(request, workplace), self._tools(request.prompt, workplace)
         only_special = self._model.tokenizer.special_ids.issuperset(prompt.tokens)
         follows_text = not only_special
         if isinstance(request.prompt, Chat):
@@ -96,8 +99,8 @@ class Intake:
             jobs.append(job)
         return jobs
 
-    def _prepare(self, prompt: Prompt) -> PreparedPrompt:
-        prepared = self._model.prepare(prompt)
+    def _prepare(self, prompt: Prompt, workplace: Workplace = IN_PLACE) -> PreparedPrompt:
+        prepared = self._model.prepare(prompt, workplace)
         if prepared.length > (limit := self._limits.max_input_tokens):
             images = (
                 f", {prepared.image_tokens} of them for images" if prepared.image_tokens else ""
@@ -109,19 +112,20 @@ class Intake:
             )
         return prepared
 
-    def _grammar(self, request: GenerateRequest) -> "Grammar | None":
+    def _grammar(self, request: GenerateRequest, workplace: Workplace) -> "Grammar | None":
         if request.options.constraint is None:
             return None
         from wasmllm.engine.grammar import Grammar, constraint_source
 
-        return Grammar(self._vocabulary, constraint_source(request.options.constraint))
+        source = workplace.grammar(constraint_source, request.options.constraint)
+        return Grammar(self._vocabulary, source)
 
-    def _tools(self, prompt: Prompt) -> "ToolCalls | None":
+    def _tools(self, prompt: Prompt, workplace: Workplace) -> "ToolCalls | None":
         if not (isinstance(prompt, Chat) and prompt.may_call_tools):
             return None
         from wasmllm.engine.tool_calls import ToolCalls
 
-        return ToolCalls(prompt, self._model, self._vocabulary)
+        return ToolCalls(prompt, self._model, self._vocabulary, workplace)
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":

@@ -1,7 +1,7 @@
 """Threads for preparing requests, shared so that no tenant waits behind another's backlog."""
 
 import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,16 +15,21 @@ class Lanes:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS)
         self._lock = threading.Lock()
-        self._waiting: defaultdict[str, deque[Callable[[], object]]] = defaultdict(deque)
+        self._waiting: defaultdict[str, dict[Callable[[], object], None]] = defaultdict(dict)
         self._threads: Counter[str] = Counter()
 
     def submit(self, tenant: str, task: Callable[[], object]) -> None:
         """The task must not raise."""
         with self._lock:
-            self._waiting[tenant].append(task)
+            self._waiting[tenant][task] = None
             if self._threads[tenant] < THREADS_FOR_A_TENANT:
                 self._threads[tenant] += 1
                 self._pool.submit(self._drain, tenant)
+
+    def withdraw(self, tenant: str, task: Callable[[], object]) -> None:
+        """Forget a task, unless it has begun."""
+        with self._lock:
+            self._waiting.get(tenant, {}).pop(task, None)
 
     def _drain(self, tenant: str) -> None:
         while task := self._next(tenant):
@@ -32,8 +37,9 @@ class Lanes:
 
     def _next(self, tenant: str) -> Callable[[], object] | None:
         with self._lock:
-            if self._waiting[tenant]:
-                return self._waiting[tenant].popleft()
+            if task := next(iter(self._waiting[tenant]), None):
+                del self._waiting[tenant][task]
+                return task
             self._threads[tenant] -= 1
             if not self._threads[tenant]:
                 del self._threads[tenant], self._waiting[tenant]

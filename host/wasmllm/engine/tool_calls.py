@@ -7,9 +7,10 @@ import secrets
 from llguidance import LLTokenizer
 
 from wasmllm.engine.call_openings import opening_tokens, text_opening
-from wasmllm.engine.grammar import Grammar, calls_source, split_at_markers
+from wasmllm.engine.grammar import Grammar, arguments_source, calls_source, split_at_markers
 from wasmllm.inference import Chat, ToolCall, ToolCallPiece
 from wasmllm.models.generator import GeneratorModel
+from wasmllm.models.workplace import Workplace
 from wasmllm.text.tools import ToolSyntax
 
 MAX_CALLS = 16
@@ -18,7 +19,9 @@ MAX_CALLS = 16
 class ToolCalls:
     """Text is free until the model opens a call. From there on, only calls can follow."""
 
-    def __init__(self, chat: Chat, model: GeneratorModel, vocabulary: LLTokenizer) -> None:
+    def __init__(
+        self, chat: Chat, model: GeneratorModel, vocabulary: LLTokenizer, workplace: Workplace
+    ) -> None:
         syntax, controls = model.tool_syntax, model.tokenizer.control_tokens
         self._vocabulary = vocabulary
         self._tokenizer = model.tokenizer
@@ -29,7 +32,8 @@ class ToolCalls:
             if text in fixed and vocabulary.is_special_token(id)
         }
         self._limit = MAX_CALLS if chat.parallel_tool_calls and syntax.separator else 1
-        source = calls_source(chat.tools, syntax, self._markers, self._limit)
+        arguments = workplace.grammar(arguments_source, chat.tools)
+        source = calls_source(chat.tools, arguments, syntax, self._markers, self._limit)
         self._grammar = Grammar(vocabulary, source)
         self._opening_tokens = opening_tokens(syntax, controls)
         self._opening = text_opening(syntax, controls.values(), [t.name for t in chat.tools])

@@ -9,6 +9,8 @@ import pickle
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -20,6 +22,7 @@ from wasmllm.engine.adapters import AdapterCache, Wanted
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.events import Engine, Event
 from wasmllm.engine.generating import GeneratorEngine
+from wasmllm.engine.isolation import BoundedWorkplace, Isolation
 from wasmllm.engine.lanes import Lanes
 from wasmllm.engine.limits import resolve_limits
 from wasmllm.errors import WasmllmError, unexpected
@@ -40,6 +43,21 @@ log = logging.getLogger("wasmllm.worker")
 
 _QUICK_TOKENS = 16384
 _SWITCH_SECONDS = 0.001
+_STACK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A request that the engine has not been given yet."""
+
+    submitted: messages.Submit
+    workplace: BoundedWorkplace
+    task: Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Arrived:
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +74,7 @@ class _Answered:
     ending: Ending
 
 
-_Item = messages.Command | _Prepared | _Answered | None
+_Item = messages.Command | _Arrived | _Prepared | _Answered | None
 """None only wakes the loop."""
 
 
@@ -88,17 +106,20 @@ class _Host(logging.Handler):
 class _Worker:
     """Only the main thread touches the engine. Others hand it things through the inbox."""
 
+    _model: Model
+
     def __init__(self, host: _Host) -> None:
         self._host = host
         self._inbox: SimpleQueue[_Item] = SimpleQueue()
         self._intake = Lanes()
-        self._preparing: set[int] = set()
+        self._isolation = Isolation(lambda: self._model)
+        self._preparing: dict[int, _Pending] = {}
         self._awaiting_adapter: dict[int, Any] = {}
         self._step_began: float | None = None
 
     def run(self, load: messages.Load) -> None:
         for task in (self._listen, self._beat):
-            threading.Thread(target=task, daemon=True).start()
+            threading.Thread(target=_or_exit, args=(task,), daemon=True).start()
         try:
             threads = load.settings.threads or usable_cores()
             self._model = load_model(load.source, load.settings.precision, threads)
@@ -163,55 +184,77 @@ class _Worker:
 
     def _handle(self, item: _Item) -> list[Event]:
         match item:
-            case messages.Submit(number, request, adapter):
-                self._preparing.add(number)
+            case _Arrived(number) if pending := self._preparing.get(number):
+                request, adapter = pending.submitted.request, pending.submitted.adapter
                 known = self._adapters.known(adapter) if adapter else None
                 if _is_quick(request) and (adapter is None or known):
-                    self._prepare(item, known)
+                    self._prepare(number, known)
                 else:
-                    self._intake.submit(request.tenant, partial(self._prepare, item))
+                    self._intake.submit(request.tenant, pending.task)
             case messages.Cancel(number):
-                self._preparing.discard(number)
                 self._awaiting_adapter.pop(number, None)
                 self._engine.cancel(number)
                 self._adapters.release(number)
             case messages.Acknowledge(number, tokens):
                 self._engine.acknowledge(number, tokens)
-            case _Prepared(number, tenant, job, wanted) if number in self._preparing:
-                self._preparing.remove(number)
+            case _Prepared(number, tenant, job, wanted) if self._preparing.pop(number, None):
                 if wanted is None:
                     return self._engine.add(job)
                 self._awaiting_adapter[number] = job
                 self._adapters.acquire(number, tenant, wanted)
-            case _Answered(number, ending) if number in self._preparing:
-                self._preparing.remove(number)
+            case _Answered(number, ending) if self._preparing.pop(number, None):
                 return [(number, ending)]
         return []
 
-    def _prepare(self, submitted: messages.Submit, wanted: Wanted | None = None) -> None:
-        number, request = submitted.number, submitted.request
-        if number not in self._preparing:
+    def _prepare(self, number: int, wanted: Wanted | None = None) -> None:
+        if (pending := self._preparing.get(number)) is None:
             return
+        request, adapter = pending.submitted.request, pending.submitted.adapter
         try:
             if isinstance(request, TokenizeRequest | DetokenizeRequest):
-                self._inbox.put(_Answered(number, translate(self._model, request)))
+                ending = translate(self._model, request, pending.workplace)
+                self._inbox.put(_Answered(number, ending))
             else:
-                if submitted.adapter and not wanted:
-                    wanted = self._adapters.find(submitted.adapter)
-                job = self._engine.prepare(number, request, wanted.version if wanted else None)
+                if adapter and not wanted:
+                    wanted = self._adapters.find(adapter)
+                version = wanted.version if wanted else None
+                job = self._engine.prepare(number, request, version, pending.workplace)
                 self._inbox.put(_Prepared(number, request.tenant, job, wanted))
         except BaseException as error:  # A panic in a Rust library is no Exception.
             self._inbox.put(_Answered(number, unexpected(error, log)))
 
     def _listen(self) -> NoReturn:
         while True:
-            self._inbox.put(self._host.receive())
+            self._inbox.put(self._take_note(self._host.receive()))
+
+    def _take_note(self, command: messages.Command) -> _Item:
+        """A cancelled request is stopped and dropped here, however long the loop is away."""
+        match command:
+            case messages.Submit(number, request):
+                workplace = BoundedWorkplace(self._isolation, request.tenant)
+                task = partial(self._prepare, number)
+                self._preparing[number] = _Pending(command, workplace, task)
+                return _Arrived(number)
+            case messages.Cancel(number) if pending := self._preparing.pop(number, None):
+                pending.workplace.stop()
+                self._intake.withdraw(pending.submitted.request.tenant, pending.task)
+        return command
 
     def _beat(self) -> NoReturn:
         while True:
             began = self._step_began
             self._host.send(messages.Heartbeat(time.monotonic() - began if began else 0.0))
             time.sleep(messages.HEARTBEAT_SECONDS)
+
+
+def _or_exit(task: Callable[[], NoReturn]) -> None:
+    """Without one of its threads a worker would look ready, and never answer."""
+    try:
+        task()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def _is_quick(request: Request[Any]) -> bool:
@@ -234,6 +277,7 @@ def _engine_for(model: Model, load: messages.Load, threads: int) -> Engine[Any]:
 def main() -> None:
     # The engine needs the GIL back promptly after each step, whatever is being prepared.
     sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
     host = _Host(Connection(int(sys.argv[1])))
     load = host.receive()
     logging.basicConfig(handlers=[host], format="%(message)s")

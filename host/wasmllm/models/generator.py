@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
-from wasmllm.inference import Chat, Image, Prompt, Text, Tokens
+from wasmllm.inference import Chat, Image, Message, Prompt, Text, Tokens
+from wasmllm.models.workplace import IN_PLACE, Workplace
 from wasmllm.runners.protocol import Attachment, Runner, SourceText
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.text.thinking import Thinking
@@ -15,7 +16,7 @@ from wasmllm.text.tools import ToolSyntax
 
 if TYPE_CHECKING:
     from wasmllm.runners.torch.vision import ImageReader
-    from wasmllm.text.chat import ChatFormat
+    from wasmllm.text.chat import ChatFormat, Rendering
 
 DEFAULT_CONTEXT_LENGTH = 2048
 """For a model that states none, as those with relative positions or recurrence may."""
@@ -62,17 +63,17 @@ class GeneratorModel:
         """How this model writes calls. Raises `unsupported` if it has no chat template."""
         return self._chat.tool_syntax
 
-    def prepare(self, prompt: Prompt) -> PreparedPrompt:
+    def prepare(self, prompt: Prompt, workplace: Workplace = IN_PLACE) -> PreparedPrompt:
         """Safe to call from many threads. Raises `InferenceError`."""
         match prompt:
             case Text():
                 self._check_characters(len(prompt.text))
-                return self._from_tokens(self.tokenizer.encode(prompt.text))
+                return self._from_tokens(workplace.read(_encode_text, self, prompt.text))
             case Tokens():
                 return self._from_tokens(prompt.ids)
             case Chat():
-                self._check_characters(sum(map(len, _texts(prompt))))
-                return self._from_chat(prompt)
+                self._check_characters(sum(map(len, chat_texts(prompt))))
+                return self._from_chat(prompt, workplace)
 
     @functools.cached_property
     def _chat(self) -> "ChatFormat":
@@ -81,7 +82,7 @@ class GeneratorModel:
 
         return ChatFormat(self.directory, self.tokenizer, self.end_tokens)
 
-    def _from_chat(self, chat: Chat) -> PreparedPrompt:
+    def _from_chat(self, chat: Chat, workplace: Workplace) -> PreparedPrompt:
         parts = (part for message in chat.messages for part in message.content)
         images = [part.data for part in parts if isinstance(part, Image)]
         if images and self._image_reader is None:
@@ -89,12 +90,12 @@ class GeneratorModel:
                 ErrorKind.UNSUPPORTED,
                 "this model does not take images; send text, or use a SmolVLM or Idefics3 model",
             )
-        rendering = self._chat.render(chat)
+        rendering = workplace.read(_render, self, _without_pixels(chat) if images else chat)
         if not images or self._image_reader is None:
-            prepared = self._from_tokens(self._chat.encode(rendering.text))
+            prepared = self._from_tokens(workplace.read(_encode_rendering, self, rendering.text))
             return replace(prepared, thinking=rendering.thinking)
-        text, pictures = self._image_reader.read(rendering.text, images)
-        tokens = self._from_tokens(self._chat.encode(text)).tokens
+        text, pictures = self._image_reader.read(rendering.text, images, workplace.image)
+        tokens = self._from_tokens(workplace.read(_encode_rendering, self, text)).tokens
         attachment = self._image_reader.attach(tokens, pictures)
         image_tokens = len(attachment.positions)
         return PreparedPrompt(tokens, attachment, len(tokens), image_tokens, rendering.thinking)
@@ -116,7 +117,29 @@ class GeneratorModel:
             )
 
 
-def _texts(chat: Chat) -> Iterator[str]:
+def _encode_text(model: GeneratorModel, text: str) -> list[int]:
+    return model.tokenizer.encode(text)
+
+
+def _render(model: GeneratorModel, chat: Chat) -> "Rendering":
+    return model._chat.render(chat)
+
+
+def _encode_rendering(model: GeneratorModel, text: str) -> list[int]:
+    return model._chat.encode(text)
+
+
+def _without_pixels(chat: Chat) -> Chat:
+    """A template sees only where the images are."""
+
+    def emptied(message: Message) -> Message:
+        parts = (Image(b"") if isinstance(part, Image) else part for part in message.content)
+        return replace(message, content=tuple(parts))
+
+    return replace(chat, messages=tuple(map(emptied, chat.messages)))
+
+
+def chat_texts(chat: Chat) -> Iterator[str]:
     yield chat.template_arguments
     for message in chat.messages:
         yield from (part for part in message.content if isinstance(part, str))

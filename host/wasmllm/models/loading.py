@@ -87,6 +87,13 @@ def rehearse(directory: ModelDirectory, choice: Choice) -> Model:
     return kind(directory, tokenizer, runner, str(choice))
 
 
+def without_runner(directory: ModelDirectory, tokenizer: Tokenizer, vocabulary_size: int) -> Model:
+    """A model that can only read its input."""
+    runner: Any = _NoRunner(batch_invariant=True, vocabulary_size=vocabulary_size)
+    kind = GeneratorModel if directory.kind == "generator" else EncoderModel
+    return kind(directory, tokenizer, runner, "")
+
+
 @dataclass(frozen=True, slots=True)
 class _NoRunner:
     batch_invariant: bool

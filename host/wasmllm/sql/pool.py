@@ -1,14 +1,12 @@
 """The host's end of an app's SQL workers."""
 
-import os
 import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 
 import msgspec
 
+from wasmllm.forking import Forker
 from wasmllm.sql import messages
 from wasmllm.sql.connection import Bounds, StateError
 
@@ -16,9 +14,6 @@ IDLE_WORKERS = 16
 
 _GROWN_BYTES = 8 << 20
 """A worker that has once needed this much is not kept, since it may not give the memory back."""
-_ENDING_SECONDS = 10
-_INHERITED = ("PYTHON", "LD_", "DYLD_", "LANG", "LC_", "HOME", "TZ", "TMPDIR", "SQLITE_TMPDIR")
-"""The starts of the variables that a worker gets. The host's others may hold secrets."""
 _REPORTS = msgspec.msgpack.Decoder[messages.Report](messages.Report)
 
 
@@ -65,7 +60,7 @@ class Pool:
         self._bounds = bounds
         self._lock = threading.Lock()
         self._idle: list[Worker] = []
-        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._forker = Forker("wasmllm.sql.worker", (bounds.host_memory_mib, bounds.database_mib))
 
     def borrow(self) -> Worker:
         with self._lock:
@@ -74,7 +69,7 @@ class Pool:
                     return worker
                 worker.close()
             try:
-                return self._fork()
+                return Worker(*self._forker.fork(), self._bounds)
             except OSError as error:
                 raise StateError(f"cannot start a process for SQL: {error.strerror}") from None
 
@@ -91,41 +86,4 @@ class Pool:
         with self._lock:
             while self._idle:
                 self._idle.pop().close()
-            if self._parent:
-                process, control = self._parent
-                self._parent = None
-                control.close()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_ENDING_SECONDS)
-                process.kill()
-                process.wait()
-
-    def _fork(self) -> Worker:
-        if self._parent is None or self._parent[0].poll() is not None:
-            if self._parent:
-                self._parent[1].close()
-            self._parent = self._start_parent()
-        (end, their_end), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
-        worker = Worker(end, lifeline, self._bounds)
-        with their_end, their_lifeline:
-            try:
-                theirs = [their_end.fileno(), their_lifeline.fileno()]
-                socket.send_fds(self._parent[1], [b"\0"], theirs)
-            except OSError:
-                worker.close()
-                raise
-        return worker
-
-    def _start_parent(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        ours, theirs = socket.socketpair()
-        arguments = theirs.fileno(), self._bounds.host_memory_mib, self._bounds.database_mib
-        with ours, theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "wasmllm.sql.worker", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-                env={key: text for key, text in os.environ.items() if key.startswith(_INHERITED)},
-            )
-            return process, ours.dup()
+            self._forker.close()

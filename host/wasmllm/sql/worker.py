@@ -1,24 +1,19 @@
 """The processes that run an app's SQL. This one only forks them, which is quick and shares memory.
 
 Each worker serves one guest at a time, so what the system can limit for a process, it limits for
-that guest. A worker ends the moment that the host closes its lifeline, or dies.
+that guest. To SQLite, a worker that its lifeline ends has crashed, after which a file is whole.
 """
 
 import codecs
-import gc
 import os
-import resource
-import signal
 import socket
 import sys
-import threading
-import traceback
-from contextlib import suppress
 from pathlib import Path
 
 import apsw
 import msgspec
 
+from wasmllm.forking import limit_data, serve_forks
 from wasmllm.sql import messages
 from wasmllm.sql.connection import Bounds, Row, StateError
 from wasmllm.sql.temporary import TemporaryFiles
@@ -84,52 +79,16 @@ class _Worker:
         return self._channel.receive() == messages.Verdict(granted=True)
 
 
-def _work(end: socket.socket, lifeline: socket.socket, bounds: Bounds) -> None:
-    def end_with_lifeline() -> None:
-        with suppress(OSError):
-            lifeline.recv(1)
-        os._exit(0)  # To SQLite this is a crash, after which a file is whole.
-
-    threading.Thread(target=end_with_lifeline, daemon=True).start()
-    with suppress(EOFError, ConnectionError):
-        _Worker(end, bounds).serve()
-
-
-def _prepare(bounds: Bounds) -> None:
-    # Requests in flight outlast a signal to the host's whole group. Nobody collects a worker.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+def main(bounds: Bounds) -> None:
     # For what SQLite's own limit misses: Python's copy of a row, and a library's own allocations.
-    most = (_INTERPRETER_MIB + 2 * bounds.host_memory_mib) << 20
-    with suppress(ValueError, OSError, OverflowError):  # The limit is lower already.
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    limit_data((_INTERPRETER_MIB + 2 * bounds.host_memory_mib) << 20)
     # Text in a database need not be UTF-8, and apsw has no other way to be told what to do then.
     codecs.register_error("strict", codecs.replace_errors)
-    gc.freeze()  # A collection would touch, and so copy, every page that the workers share.
-
-
-def main(control: socket.socket, bounds: Bounds) -> None:
-    _prepare(bounds)
     # While this is open, no connection has to load sqlite-vec from its file again.
     extend(keeper := apsw.Connection(":memory:"))
-    while descriptors := socket.recv_fds(control, 1, 2)[1]:
-        end, lifeline = (socket.socket(fileno=each) for each in descriptors)
-        # If there is no room for a process, the host finds these closed.
-        with end, lifeline, suppress(OSError):
-            if os.fork() == 0:
-                try:
-                    control.close()
-                    _work(end, lifeline, bounds)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(0)
+    serve_forks(lambda channel: _Worker(channel, bounds).serve())
     keeper.close()
-    with suppress(ChildProcessError):
-        os.wait()  # For all of them, since they are not collected.
 
 
 if __name__ == "__main__":
-    descriptor, *limits = map(int, sys.argv[1:])
-    main(socket.socket(fileno=descriptor), Bounds(*limits))
+    main(Bounds(*map(int, sys.argv[1:-1])))

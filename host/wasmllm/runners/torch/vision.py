@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.runners.protocol import Step
 from wasmllm.runners.torch.decoder import Decoder, end_of
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.store.files import REFETCH, one_line
-from wasmllm.text.images import MAX_IMAGES, decode_image
+from wasmllm.text.images import MAX_IMAGES
 
 VISION_TYPES = ("idefics3", "smolvlm")
 
@@ -55,7 +56,9 @@ class ImageReader:
         self.tile_tokens: int = patches**2 // config.scale_factor**2
         self._token_id: int = config.image_token_id
 
-    def read(self, text: str, images: Sequence[bytes]) -> tuple[str, list[Tile]]:
+    def read(
+        self, text: str, images: Sequence[bytes], decode: Callable[[bytes, int], Image]
+    ) -> tuple[str, list[Tile]]:
         """Cut the images into tiles, and lay those out in the text in place of each <image>."""
         if len(images) > MAX_IMAGES:
             raise InferenceError(
@@ -70,7 +73,7 @@ class ImageReader:
             )
         tiles: list[Tile] = []
         for data, rest in zip(images, following, strict=True):
-            cut = self._cut(data)
+            cut = self._cut(decode(data, self._longest_edge))
             tiles += cut["pixel_values"][0]
             text += self._layout(int(cut["rows"][0][0]), int(cut["cols"][0][0])) + rest
         return text, tiles
@@ -91,8 +94,7 @@ class ImageReader:
             values /= torch.tensor(processor.image_std).view(-1, 1, 1)
         return values
 
-    def _cut(self, data: bytes) -> Any:
-        image = decode_image(data, self._longest_edge)
+    def _cut(self, image: Image) -> Any:
         # The processor would blow any image up to its largest grid: many times the work, for no
         # more detail. So it gets only the tiles that the image fills.
         filled = math.ceil(max(image.size) / self._tile_size) * self._tile_size

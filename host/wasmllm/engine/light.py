@@ -1,0 +1,115 @@
+"""Input whose size and shape alone bound what it costs, so that it needs no process of its own.
+
+All of it may also go the other way, with the same result. So in doubt, the answer is no.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from wasmllm.inference import Chat, Choices, JsonSchema, Regex, Tool
+from wasmllm.models.generator import chat_texts
+
+TEXT_BYTES = 64 << 10
+"""At worst a token for each byte, and a tokenizer takes about 500 bytes for each token."""
+_ITEMS = 16384
+_MESSAGES = 256
+_DEPTH = 12
+_GRAMMAR_CHARACTERS = 16 << 10
+_REGEX_CHARACTERS = 256
+
+_NOTES = {"title", "description", "default", "examples", "$schema"}
+_VALUES = {"type", "required", "enum", "const"}
+
+
+def is_light_text(input: object) -> bool:
+    """For a text, a chat, or a sequence of texts or of token ids."""
+    match input:
+        case str():
+            return size_of(input) <= TEXT_BYTES
+        case Chat():
+            return (
+                len(input.messages) <= _MESSAGES
+                and is_light_text(tuple(chat_texts(input)))
+                # A template may loop or repeat as often as a number says.
+                and not re.search(r"\d", input.template_arguments)
+                and all(map(_is_shallow, _json_texts(input)))
+            )
+        case Sequence() if len(input) <= _ITEMS:
+            return sum(size_of(each) for each in input if isinstance(each, str)) <= TEXT_BYTES
+    return False
+
+
+def size_of(text: str) -> int:
+    """In bytes; or, for a text that is too long to be light, at least in characters."""
+    is_plain = text.isascii() or len(text) > TEXT_BYTES
+    return len(text) if is_plain else len(text.encode(errors="replace"))
+
+
+def is_light_grammar(input: object) -> bool:
+    """For a constraint, or a sequence of tools."""
+    match input:
+        case Choices(choices):
+            return sum(map(len, choices)) + len(choices) <= _GRAMMAR_CHARACTERS
+        case Regex(pattern) if len(pattern) <= _REGEX_CHARACTERS:
+            counts = re.findall(r"\d+", "".join(re.findall(r"\{[^}]*\}", pattern)))
+            return len(pattern) * math.prod(max(1, int(n)) for n in counts) <= _REGEX_CHARACTERS
+        case JsonSchema(schema):
+            return _are_plain([schema])
+        case (Tool(), *_) as tools:
+            return _are_plain([tool.parameters for tool in tools if isinstance(tool, Tool)])
+    return False
+
+
+def _are_plain(schemas: list[str]) -> bool:
+    return sum(map(len, schemas)) <= _GRAMMAR_CHARACTERS and all(
+        _is_shallow(schema) and _is_plain(_parse(schema)) for schema in schemas
+    )
+
+
+def _is_plain(schema: Any) -> bool:
+    """A tree that compiles part by part: no reference, pattern, count or intersection."""
+    if not isinstance(schema, dict):
+        return isinstance(schema, bool)
+    rules = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
+    if rules.keys() == {"anyOf"}:
+        return isinstance(rules["anyOf"], list) and all(map(_is_plain, rules["anyOf"]))
+    if "enum" in rules or "const" in rules:
+        return len(rules.keys() - {"type"}) == 1
+    properties = rules.pop("properties", {})
+    parts = [rules.pop(keyword, True) for keyword in ("items", "additionalProperties")]
+    return (
+        rules.keys() <= _VALUES
+        and isinstance(properties, dict)
+        and all(map(_is_plain, [*properties.values(), *parts]))
+    )
+
+
+def _json_texts(chat: Chat) -> Iterator[str]:
+    yield chat.template_arguments
+    yield from (tool.parameters for tool in chat.tools)
+    yield from (call.arguments for message in chat.messages for call in message.tool_calls)
+
+
+def _is_shallow(text: str) -> bool:
+    """Templates recurse over JSON, and indent it."""
+    if text.count("{") + text.count("[") <= _DEPTH:
+        return True
+    level = [_parse(text)]
+    if level == [None]:
+        return False
+    for _ in range(_DEPTH):
+        nests = (item for item in level if isinstance(item, dict | list))
+        level = [
+            item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)
+        ]
+    return not level
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return None
