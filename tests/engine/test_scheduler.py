@@ -7,6 +7,7 @@ from tests.support.engines import Driver, request
 from tests.support.stand_ins import favouring, hashed_token, stand_in
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine import jobs
+from wasmllm.engine.banned_words import BannedWords
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import EvaluateRequest, Query, Tokens
 from wasmllm.ledger import Ledger
@@ -177,6 +178,58 @@ def test_a_full_cache_preempts_and_fails_nobody():
     assert driver.engine.stats.preemptions > 0
     for number, n in numbers.items():
         assert driver.result(number).tokens == continuation([n] * 10, 80)
+
+
+@pytest.mark.parametrize("queued", [0, 5])
+def test_a_tenant_that_fills_the_cache_makes_room_for_anothers_share(queued):
+    driver = Driver(stand_in(), weights={"b": 100}, max_total_tokens=128, kv_pages=8)
+    long = [driver.submit(greedy([200 + n] * 113, 15, "a")) for n in range(1 + queued)]
+    driver.step()
+    short = driver.submit(greedy([7] * 20, 8, "b"))
+    for _ in range(9):
+        driver.step()
+    assert driver.result(short).tokens == continuation([7] * 20, 8)
+    assert (long[0] in driver.endings, driver.engine.stats.preemptions) == (False, 1)
+    driver.finish()
+    assert driver.result(long[0]).tokens == continuation([200] * 113, 15)
+
+
+def test_a_senior_request_grows_at_no_cost_to_a_tenant_within_its_share():
+    driver = Driver(stand_in(), max_total_tokens=128, kv_pages=8)
+    senior = driver.submit(greedy([200] * 94, 30, "a"))
+    driver.step()
+    junior = driver.submit(greedy([7] * 17, 12, "b"))
+    for _ in range(12):
+        driver.step()
+    assert driver.result(junior).tokens == continuation([7] * 17, 12)
+    assert driver.engine.stats.preemptions == 0
+    driver.finish()
+    assert driver.result(senior).tokens == continuation([200] * 94, 30)
+
+
+@pytest.mark.parametrize(("weight", "slowdown"), [(1, 2), (4, 1.25)])
+def test_slow_work_on_each_token_counts_against_its_tenant(monkeypatch, weight, slowdown):
+    model, now = stand_in(), [0.0]
+    forward, ruled_out = model.runner.forward, BannedWords.ruled_out
+
+    def taking(seconds, function):
+        def slow(argument):
+            now[0] += seconds
+            return function(argument)
+
+        return slow
+
+    model.runner.forward = taking(0.01, forward)
+    monkeypatch.setattr(BannedWords, "ruled_out", taking(0.025, ruled_out))
+    driver = Driver(model, weights={"b": weight}, clock=lambda: now[0])
+    options = {"max_tokens": 20, "temperature": 0, "banned_words": ("zzzz",)}
+    slow = [driver.submit(request(Tokens((n,)), tenant="a", **options)) for n in range(8)]
+    bystander = driver.submit(greedy([9], 400, "b"))
+    while bystander not in driver.endings:
+        driver.step()
+    assert now[0] / (400 * 0.01) == pytest.approx(slowdown, rel=0.1)
+    driver.finish()
+    assert [driver.tokens(number) for number in slow] == [continuation([n], 20) for n in range(8)]
 
 
 def test_the_prefix_cache_answers_its_own_tenant_alone_and_usage_ignores_it():

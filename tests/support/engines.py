@@ -28,7 +28,8 @@ def request(prompt="Once upon a time", *, model="model", tenant="shop", **option
 class Driver:
     """Runs an engine in this process, and keeps what it said of each request."""
 
-    def __init__(self, model, *, weights=None, speculate=False, draft=None, **limits):
+    def __init__(self, model, *, weights=None, speculate=False, draft=None, clock=float, **limits):
+        """By default no time passes, so that a test's batches are the same in every run."""
         defaults = {
             "max_input_tokens": 400,
             "max_total_tokens": 512,
@@ -38,7 +39,7 @@ class Driver:
         }
         limits = GeneratorLimits(**defaults | limits)
         self.engine = GeneratorEngine(
-            model, limits, weights or {}, speculate=speculate, draft=draft
+            model, limits, weights or {}, speculate=speculate, draft=draft, clock=clock
         )
         self.chunks = defaultdict(list)
         self.endings = {}

@@ -1,8 +1,10 @@
-"""Weighted fair shares of a model's tokens."""
+"""Weighted fair shares of a model's tokens, and of the time between its steps."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
+
+_GRACE_SECONDS = 0.01
 
 
 class _Owned(Protocol):
@@ -35,6 +37,11 @@ class FairShares:
             if not queues[tenant]:
                 del queues[tenant]
 
+    def divide(self, amount: float, tenants: Collection[str]) -> dict[str, float]:
+        weights = {tenant: self._weights.get(tenant, 1.0) for tenant in tenants}
+        total = sum(weights.values())
+        return {tenant: amount * weight / total for tenant, weight in weights.items()}
+
     def charge(self, tenant: str, tokens: int) -> None:
         self._lead[tenant] = self._lead.get(tenant, 0.0) + tokens / self._weights.get(tenant, 1.0)
 
@@ -49,8 +56,8 @@ class Overtime:
     A tenant whose work takes more than its share of the loop sits out steps until it is even.
     """
 
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = weights
+    def __init__(self, shares: FairShares) -> None:
+        self._shares = shares
         self._owed: dict[str, float] = {}
 
     def charge(self, tenant: str, seconds: float) -> None:
@@ -58,10 +65,9 @@ class Overtime:
 
     def end_step(self, seconds: float, tenants: Collection[str]) -> None:
         """The step's time is shared among the tenants that had work. Nobody saves up credit."""
-        weights = {tenant: self._weights.get(tenant, 1.0) for tenant in tenants}
-        rate = seconds / (sum(weights.values()) or 1.0)
+        paid = self._shares.divide(seconds, tenants)
         # A debt outlives its requests, or many short ones would never pay.
-        left = {name: owed - rate * weights.get(name, 1.0) for name, owed in self._owed.items()}
+        left = {tenant: owed - paid.get(tenant, 0.0) for tenant, owed in self._owed.items()}
         self._owed = {tenant: owed for tenant, owed in left.items() if owed > 0}
 
     def resting(self, tenants: Collection[str]) -> set[str]:

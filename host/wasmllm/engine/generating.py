@@ -3,15 +3,15 @@
 import logging
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from itertools import accumulate, chain, islice
 from typing import Any
 
 from wasmllm.engine.drafting import Drafter
 from wasmllm.engine.events import Event
-from wasmllm.engine.fairness import FairShares
+from wasmllm.engine.fairness import FairShares, Overtime
 from wasmllm.engine.intake import Intake
-from wasmllm.engine.jobs import GenerateJob, Job
+from wasmllm.engine.jobs import GenerateJob, Job, Reading
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.engine.pages import PagePool
 from wasmllm.engine.scheduler import Scheduler
@@ -44,14 +44,17 @@ class GeneratorEngine:
         *,
         speculate: bool,
         draft: GeneratorModel | None = None,
+        clock: Callable[[], float] = time.thread_time,
     ) -> None:
+        self._clock = clock
+        self._overtime = Overtime(shares := FairShares(weights))
         self._runner = model.runner
         self._runner.reserve(limits.kv_pages)
         self._intake = Intake(model, limits, speculate)
         self._pool = PagePool(limits.kv_pages, self._runner.copy_page)
         self._scheduler: Scheduler[Job] = Scheduler(
             self._pool,
-            FairShares(weights),
+            shares,
             max_batch_size=limits.max_batch_size,
             max_prefill_tokens=limits.max_batch_prefill_tokens,
             on_release=self._release,
@@ -112,7 +115,8 @@ class GeneratorEngine:
         return self._scheduler.has_work
 
     def step(self) -> list[Event]:
-        batch = self._scheduler.schedule()
+        tenants, step_began = self._scheduler.tenants, self._clock()
+        batch = self._scheduler.schedule(self._overtime.resting(tenants))
         self._batch_size = len(batch)
         # Drafts ride free only while a step is so small that it waits for memory.
         spare = max(0, MAX_DRAFT + 1 - sum(batch.values())) // max(1, len(batch))
@@ -121,6 +125,7 @@ class GeneratorEngine:
         events = self._run({job: self._plan(job, batch[job], drafts.get(job, [])) for job in batch})
         if spare:
             self._small_step_seconds = time.perf_counter() - began
+        self._overtime.end_step(self._clock() - step_began, tenants)
         return events
 
     @property
@@ -197,7 +202,7 @@ class GeneratorEngine:
         """Let a job read its rows, which stop at `end`. Its last yield is empty."""
         rows, draft = range(end - step.logits, end), step.tokens[job.pending :]
         try:
-            news = (yield from job.read(rows, draft)) if rows else []
+            news = (yield from self._charging(job.tenant, job.read(rows, draft))) if rows else []
         except Exception as error:
             if job.number in self._requests:
                 events.append(self._fail(job.number, error))
@@ -211,6 +216,19 @@ class GeneratorEngine:
                 if not self._requests[job.number]:
                     del self._requests[job.number]
         yield []
+
+    def _charging(self, tenant: str, reading: Reading) -> Reading:
+        """The same reading, with the time between its picks charged to its tenant."""
+        answers: Any = None
+        while True:
+            began = self._clock()
+            try:
+                picks = reading.send(answers)
+            except StopIteration as end:
+                return list(end.value)
+            finally:
+                self._overtime.charge(tenant, self._clock() - began)
+            answers = yield picks
 
     def _fail(self, number: int, error: Exception) -> Event:
         self.cancel(number)

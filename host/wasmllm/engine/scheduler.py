@@ -1,11 +1,12 @@
 """Which sequences run in the next step, and how far. It touches no tensor."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from wasmllm.engine.fairness import FairShares
-from wasmllm.engine.pages import PagePool, PageTable
+from wasmllm.engine.pages import PagePool, PageTable, pages_for
 
 SHARED_STEP_DIVISOR = 4
 """While some sequence is decoding, prefill chunks shrink by this much, to keep its stream even."""
@@ -35,9 +36,12 @@ Job = TypeVar("Job", bound=Sequence)
 @dataclass
 class _Batch(Generic[Job]):
     prefill_left: int
+    tenants: set[str]
     lengths: dict[Job, int] = field(default_factory=dict)
     pages_underway: set[Hashable] = field(default_factory=set)
-    admitting: bool = True
+    short_of_pages: set[str] = field(default_factory=set)
+    excess: dict[str, float] | None = None
+    """Each tenant's pages beyond its share, until a job is admitted or released."""
 
 
 class Scheduler(Generic[Job]):
@@ -45,6 +49,9 @@ class Scheduler(Generic[Job]):
 
     A sequence is admitted when there are pages for all of its tokens. To grow, it may pre-empt only
     those admitted after it, or paused ones; so the most senior always finishes and none fails.
+
+    Between tenants, weight comes before seniority: one that stays within its share of the pages is
+    never pre-empted by another, and may pre-empt any that is beyond its own.
     """
 
     def __init__(
@@ -78,6 +85,11 @@ class Scheduler(Generic[Job]):
     def has_work(self) -> bool:
         return any(not job.paused for job in self._arrived)
 
+    @property
+    def tenants(self) -> set[str]:
+        """Those that have work."""
+        return {job.tenant for job in self._arrived if not job.paused}
+
     def add(self, job: Job) -> None:
         self._arrived[job] = None
 
@@ -86,12 +98,13 @@ class Scheduler(Generic[Job]):
         if job in self._admitted:
             self._release(job)
 
-    def schedule(self) -> dict[Job, int]:
+    def schedule(self, resting: Collection[str] = ()) -> dict[Job, int]:
         """The jobs of the next step, each with the number of its pending tokens to compute."""
-        ready = [job for job in self._arrived if not job.paused]
+        ready = [job for job in self._arrived if not job.paused and job.tenant not in resting]
+        tenants = {job.tenant for job in ready}.union(resting)
         decoding = any(job.pending == 1 for job in ready)
         divisor = SHARED_STEP_DIVISOR if decoding else 1
-        batch: _Batch[Job] = _Batch(max(1, self._max_prefill_tokens // divisor))
+        batch: _Batch[Job] = _Batch(max(1, self._max_prefill_tokens // divisor), tenants)
         for job in self._shares.in_turn(ready):
             if len(batch.lengths) == self._max_batch_size:
                 break
@@ -100,6 +113,8 @@ class Scheduler(Generic[Job]):
                 self._shares.charge(job.tenant, length)
             elif job not in self._admitted:
                 self._pool.release(job.table, job.tokens)
+        if resting and not batch.lengths:
+            return self.schedule()  # The others wait for pages that only the resting can free.
         self._shares.end_step({job.tenant for job in ready if job not in batch.lengths})
         return batch.lengths
 
@@ -110,8 +125,11 @@ class Scheduler(Generic[Job]):
     def _place(self, job: Job, batch: _Batch[Job]) -> int:
         """Find the job its pages, and say how many tokens it may run now."""
         pool, table = self._pool, job.table
-        if job not in self._admitted and not batch.admitting:
-            return 0
+        if batch.short_of_pages and job not in self._admitted:
+            # Later, smaller requests must not keep taking the pages that another waits for.
+            may_pass = job.tenant not in batch.short_of_pages and self._is_within_share(job, batch)
+            if not may_pass:
+                return 0
         if job.pending == 1:
             return int(self._find_pages(job, batch))
         known = table.computed
@@ -132,24 +150,44 @@ class Scheduler(Generic[Job]):
     def _find_pages(self, job: Job, batch: _Batch[Job]) -> bool:
         while not self._pool.grow(job.table, len(job.tokens)):
             if (victim := self._victim(job, batch)) is None:
-                # Later, smaller requests must not keep taking the pages that this one waits for.
-                batch.admitting = False
+                batch.short_of_pages.add(job.tenant)
                 return False
             self._release(victim)
             self.preemptions += 1
-        self._admitted[job] = None
+            batch.excess = None
+        if job not in self._admitted:
+            self._admitted[job], batch.excess = None, None
         return True
 
     def _victim(self, job: Job, batch: _Batch[Job]) -> Job | None:
         if paused := next((other for other in self._admitted if other.paused), None):
             return paused
+        excess = self._excess(batch)
+        newest_first = [other for other in reversed(self._admitted) if other not in batch.lengths]
+        if self._is_within_share(job, batch):
+            greediest = max(newest_first, key=lambda other: excess[other.tenant], default=None)
+            return greediest if greediest and excess[greediest.tenant] > 0 else None
         if job in self._admitted:
-            for other in reversed(self._admitted):
-                if other is job:
-                    break
-                if other not in batch.lengths:
+            for other in newest_first[: newest_first.index(job)]:
+                if other.tenant == job.tenant or excess[other.tenant] > 0:
                     return other
         return None
+
+    def _is_within_share(self, job: Job, batch: _Batch[Job]) -> bool:
+        """Whether its tenant would be, with this job admitted."""
+        added = 0 if job in self._admitted else pages_for(len(job.tokens))
+        return self._excess(batch)[job.tenant] + added <= 0
+
+    def _excess(self, batch: _Batch[Job]) -> dict[str, float]:
+        """A page that several jobs share counts for each."""
+        if batch.excess is None:
+            needed: Counter[str] = Counter()
+            for job in self._admitted:
+                if not job.paused:
+                    needed[job.tenant] += max(len(job.table.pages), pages_for(len(job.tokens)))
+            shares = self._shares.divide(self._pool.total, batch.tenants)
+            batch.excess = {tenant: needed[tenant] - share for tenant, share in shares.items()}
+        return batch.excess
 
     def _release(self, job: Job) -> None:
         del self._admitted[job]
