@@ -1,6 +1,7 @@
 """Guests that pass what they must not, and binaries at the edge of what can be taken apart."""
 
 import tracemalloc
+from unittest.mock import Mock
 
 import pytest
 from wasmtime import wat2wasm
@@ -9,7 +10,7 @@ from tests.support import wat
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import RUN, Err, Guest, Interface, LimitExceeded, Ok, Trap, binary, wit
-from wasmllm.sandbox.core import CoreProgram, take_apart
+from wasmllm.sandbox.core import CoreProgram, builtins, take_apart
 from wasmllm.sandbox.core.outline import Outline
 from wasmllm.sandbox.interface import Offer
 
@@ -274,6 +275,16 @@ def test_a_type_that_is_deep_or_doubles_loads_or_is_refused(load, step, count):
     else:
         with pytest.raises(ComponentError, match=r"deep|over 10,000 parts"):
             load(text)
+
+
+def test_a_builtin_is_worked_out_once_for_all_its_imports(load, monkeypatch):
+    imports = " ".join(f'(import "" "f{index}" (func (param i32)))' for index in range(3))
+    exports = " ".join(f'(export "f{index}" (func $return))' for index in range(3))
+    monkeypatch.setattr(builtins, "define", define := Mock(wraps=builtins.define))
+    load(f"""(component (core func $return (canon task.return (result u8)))
+      (core module $m {imports})
+      (core instance (instantiate $m (with "" (instance {exports})))))""")
+    assert define.call_count == 1
 
 
 def test_memories_are_counted_however_deep_they_lie():

@@ -30,6 +30,8 @@ class CoreProgram(Program):
         self._linker = Linker(engine)
         self._linker.allow_shadowing = True  # A module may import one function twice.
         self._entries: dict[tuple[str, str], calls.Entry] = {}
+        self._builtins: dict[int, tuple[CoreType, native.Body]] = {}
+        """By identity: many imports may name one, and even to hash its type can take long."""
         if linkage.system_wasi:
             self._linker.define_wasi()
         self._functions = [self._define(wanted) for wanted in plan.imports]
@@ -56,7 +58,9 @@ class CoreProgram(Program):
     def _define(self, wanted: Import) -> native.HostFunction:
         target = wanted.target
         if isinstance(target, Builtin):
-            what, (kind, body) = f"`{target.name}`", builtins.define(target)
+            if id(target) not in self._builtins:
+                self._builtins[id(target)] = builtins.define(target)
+            what, (kind, body) = f"`{target.name}`", self._builtins[id(target)]
         else:
             what = describe(target.interface, target.function)
             kind, body = self._lower(target, what, wanted.type)
