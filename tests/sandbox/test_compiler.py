@@ -59,6 +59,16 @@ def test_a_cut_entry_is_rebuilt(cache, run):
     assert [run(0), run(0)] == [(Ok, True), (Ok, False)]
 
 
+def test_an_entry_with_zeros_in_its_code_is_rebuilt_and_never_run(cache, run):
+    run(0)
+    (entry,) = cache.glob("*.cwasm")
+    data = entry.read_bytes()
+    start = data.index(bytes(64), 64)
+    start += len(data[start:]) - len(data[start:].lstrip(b"\0"))
+    entry.write_bytes(data[:start] + bytes(256) + data[start + 256 :])
+    assert [run(0), run(0)] == [(Ok, True), (Ok, False)]
+
+
 def test_native_code_that_others_could_have_written_is_not_loaded(cache, run, caplog):
     run(0)
     cache.chmod(0o777)

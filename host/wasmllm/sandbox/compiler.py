@@ -18,6 +18,7 @@ from filelock import FileLock
 from wasmtime import Config, Engine, Module, WasmtimeError
 from wasmtime.component import Component
 
+from wasmllm import seals
 from wasmllm.errors import ComponentError
 from wasmllm.machine import cache_directory
 from wasmllm.sandbox import abi, binary
@@ -156,13 +157,15 @@ def _return_free_memory() -> None:
 
 
 def _load(engine: Engine, kind: type[Code], entry: Path) -> Code | None:
-    """None also for an entry that is cut short, or that was made for another processor."""
+    """None also for an entry that is damaged, or that was made for another processor."""
+    if not seals.is_intact(entry):
+        return None
     try:
         code = kind.deserialize_file(engine, str(entry))
     except WasmtimeError:
         return None
     with suppress(OSError):
-        os.utime(entry)
+        os.utime(seals.seal_of(entry))
     return code
 
 
@@ -173,6 +176,7 @@ def _store(serialized: bytearray, entry: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(entry)
+    seals.seal(entry)
     _evict(entry.parent)
 
 
@@ -181,8 +185,14 @@ def _evict(directory: Path) -> None:
     with suppress(FileNotFoundError):  # Another host is evicting too.
         entries = [(path.stat(), path) for path in directory.glob("*.cwasm")]
         total = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        for status, path in sorted(entries, key=lambda entry: -_last_use(entry[1])):
             if total > CACHE_BYTES:
-                path.unlink()
+                seals.remove(path)
                 path.with_suffix(".lock").unlink(missing_ok=True)
             total += status.st_size
+
+
+def _last_use(entry: Path) -> int:
+    """It is kept on the seal, since a change to the entry's own times would break that."""
+    seal = seals.seal_of(entry)
+    return (seal if seal.exists() else entry).stat().st_mtime_ns

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.hub import SMOL, snapshot
 from tests.support.tiny_models import copy_model
+from wasmllm import seals
 from wasmllm.errors import ModelError
 from wasmllm.runners import native
 from wasmllm.runners.native import packed, weights
@@ -95,6 +96,15 @@ def test_a_pack_that_was_cut_short_is_made_again(model, size):
     assert logits(model) == before
 
 
+def test_zeros_inside_a_pack_are_never_run(model, caplog):
+    before, file = logits(model), native.packed_file(model, "int8")
+    with file.open("r+b") as opened:
+        opened.seek(-20_000, os.SEEK_END)
+        opened.write(bytes(10_000))
+    assert logits(model) == before
+    assert caplog.text.count("is damaged") == 1
+
+
 def test_the_bytes_do_not_depend_on_slabs_or_threads(model, monkeypatch):
     logits(model)
     monkeypatch.setattr(weights, "SLAB_VALUES", 100)
@@ -107,6 +117,7 @@ def test_a_damaged_byte_is_traced_to_its_tensor(model):
     data = bytearray(file.read_bytes())
     data[-5000] ^= 1
     file.write_bytes(data)
+    seals.seal(file)  # As if it had been packed so.
     assert native.damaged(model, "int8", threads=1) == "lm_head.weight"
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from wasmllm import seals
 from wasmllm.errors import ModelError
 from wasmllm.kernels.interface import BLOCK, PANEL
 from wasmllm.kernels.library import Kernels, instruction_set
@@ -104,7 +105,7 @@ def open_packed(
             (path.parent / "source").write_bytes(bytes(directory.path.resolve()))
             prune_cache()
             for stale in path.parent.glob(path.name.partition(".")[0] + ".*"):
-                stale.unlink()
+                seals.remove(stale)
             _write(path, _pieces(offsets, kernels, measure()), size)
             return PackedWeights(_map(path, size), offsets)
     except OSError as error:
@@ -174,14 +175,15 @@ def _write(path: Path, pieces: Pieces, size: int) -> None:
                 # Written pages are small. Read afresh, they can come back as huge ones.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         partial.replace(path)
+        seals.seal(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def _map(path: Path, size: int) -> mmap.mmap:
-    """A file of the wrong size counts as missing."""
+    """A file that is damaged, or of the wrong size, counts as missing."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size != size:
+        if os.fstat(file.fileno()).st_size != size or not seals.is_intact(path):
             raise FileNotFoundError(path)
         memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):
