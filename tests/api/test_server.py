@@ -216,3 +216,9 @@ def test_an_unsafe_start_is_refused(tmp_path, tables, listen, words):
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     [line] = result.stderr.splitlines()
     assert (result.returncode, words in line, "hush" in line) == (1, True, False)
+
+
+def test_a_body_of_countless_small_values_is_refused_before_it_is_parsed(server):
+    body = b'{"model": "chat", "prompt": "a", "metadata": {"a": [%b[]]}}' % (b"[]," * 300_000)
+    response = server.client.post("/v1/completions", content=body, headers=SHOP)
+    assert (response.status_code, "262144 arrays and objects" in response.text) == (413, True)

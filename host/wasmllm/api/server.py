@@ -7,7 +7,7 @@ import anyio
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from wasmllm.api import completions, responses, retrieval, spin
+from wasmllm.api import census, completions, responses, retrieval, spin
 from wasmllm.api.caller import Caller, Json, Route, Stream
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Keys, Tenant
@@ -18,7 +18,7 @@ from wasmllm.telemetry import Service
 from wasmllm.telemetry.admin import PROBES, REPORTS
 
 MAX_BODY_MIB = 32
-"""Room for the largest image. A body is parsed whole, which holds up every other request."""
+"""Room for the largest image. A body is parsed whole, so `census` bounds what is in it too."""
 
 _ONE_MODEL = "/v1/models/{model}"
 _ROUTES: Mapping[str, tuple[str, Route]] = {
@@ -86,6 +86,8 @@ class ModelServer:
                     backend, tenant, deadline, client.scope["path"], body, self._threads
                 )
                 with closing(caller):
+                    if len(body) > census.SURELY_WITHIN_BYTES:
+                        await caller.off_the_loop(lambda: census.check_values(body))
                     answer = await route(caller)
                     if isinstance(answer, Stream):
                         await _stream(client, stream := answer)
