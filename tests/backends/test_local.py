@@ -2,6 +2,7 @@ import logging
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -12,7 +13,7 @@ import pytest
 from tests.support.engines import backend_from, request, worker_processes
 from tests.support.server import eventually
 from tests.support.tiny_models import copy_model, tiny_model
-from wasmllm.backends import worker
+from wasmllm.backends import backoff, worker
 from wasmllm.calls import Deadline, drain
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
@@ -238,6 +239,34 @@ def test_a_worker_that_keeps_dying_is_restarted_ever_later(start, caplog):
         assert failure(drain, generation, Deadline(120)).kind is ErrorKind.RUNTIME
     delays = [r.args[1] for r in caplog.records if "keeps failing" in r.getMessage()]
     assert delays == [0.25, 0.5]
+    assert complete(backend).tokens
+
+
+def test_a_tenant_that_keeps_killing_workers_waits_alone(start, monkeypatch, caplog):
+    monkeypatch.setattr(backoff, "FIRST_BACKOFF_SECONDS", 600)
+    monkeypatch.setattr(backoff, "MAX_BACKOFF_SECONDS", 600)
+    backend = start()
+    for _ in range(2):
+        doomed = paused_stream(backend, tenant="a")
+        worker_processes()[0].kill()
+        failure(drain, doomed, Deadline(120))
+    payload = request(tenant="a")
+    held, kept = backend.submit(payload), weakref.ref(payload.prompt)
+    assert complete(backend, tenant="b").tokens
+    assert not held.has_news
+    assert "keeps dying under `a`" in caplog.text
+    held.close()
+    del payload
+    assert kept() is None, "a cancelled request stayed in memory"
+
+
+@pytest.mark.parametrize("broken", ["Worker._deliver", "Outbox.take"])
+def test_a_fault_in_the_hosts_own_threads_ends_the_worker(start, monkeypatch, broken):
+    backend = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(f"wasmllm.backends.worker.{broken}", lambda *_: 1 / 0)
+        assert "ZeroDivisionError" in failure(complete, backend).message
+    assert status(backend).state == "failed"
     assert complete(backend).tokens
 
 

@@ -18,6 +18,9 @@ def test_a_tenants_backlog_holds_up_only_itself():
     try:
         assert served.wait(60)
         assert len(started) <= THREADS_FOR_A_TENANT
+        lanes.submit("flood", withdrawn := partial(slow, -1))
+        lanes.submit("flood", partial(slow, 200))
+        lanes.withdraw("flood", withdrawn)
     finally:
         release.set()
-    eventually(lambda: sorted(started) == list(range(200)))
+    eventually(lambda: sorted(started) == list(range(201)))

@@ -20,3 +20,17 @@ def test_places_are_shared_out_again_when_a_tenant_comes_and_are_never_overdrawn
         assert (await fill(admission, "old"), await fill(admission, "new")) == (1, 2)
 
     anyio.run(main)
+
+
+def test_waiters_that_give_up_leave_nothing_behind():
+    async def main():
+        admission = Admission(1, 1)
+        assert await admission.enter("shop")
+        async with anyio.create_task_group() as group:
+            for _ in range(50):
+                group.start_soon(admission.enter, "shop")
+            await anyio.lowlevel.checkpoint()
+            assert admission._freed._wakers
+        assert not admission._freed._wakers
+
+    anyio.run(main)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
+from wasmllm.backends.backoff import Suspects, backoff
 from wasmllm.backends.checks import shutting_down
 from wasmllm.backends.prompts import with_settings
 from wasmllm.backends.worker import Worker
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 ADAPTER_IDLE_SECONDS = 60.0
 DEFAULT_MEMORY_SHARE = 0.8
-FIRST_BACKOFF_SECONDS = 0.25
-MAX_BACKOFF_SECONDS = 30.0
 WORKER_OVERHEAD_BYTES = 64 << 20
 _RETRY_SECONDS = 2.0
 
@@ -39,6 +38,7 @@ class _Entry:
     worker: Worker | None = None
     expected_bytes: int = 0
     crashes_in_a_row: int = 0
+    suspects: Suspects = field(default_factory=Suspects)
     past: ModelStatus = field(default_factory=ModelStatus)
 
     @property
@@ -49,7 +49,7 @@ class _Entry:
         """Mapped weights are not resident until they have been used."""
         if (worker := self.live) is None:
             return 0
-        return worker.memory_bytes if worker.has_answered else self.expected_bytes
+        return worker.memory_bytes if worker.answered else self.expected_bytes
 
     def status(self) -> ModelStatus:
         past, worker = self.past, self.worker
@@ -71,17 +71,21 @@ class _Entry:
         )
 
     def start(self, name: str, on_heartbeat: Callable[[], None]) -> Worker:
-        """A failed load is tried again at once; a worker that keeps dying waits ever longer."""
-        delay = 0.0
+        """A failed load is tried again at once; a worker that keeps dying waits ever longer.
+
+        If requests may have killed it, the wait is for their tenants alone.
+        """
         if (last := self.worker) is not None:
             self.past = self.status()
-            before = 0 if last.has_answered else self.crashes_in_a_row
-            self.crashes_in_a_row = before + 1 if last.state == "crashed" else 0
-        if self.crashes_in_a_row > 1:
-            doublings = min(self.crashes_in_a_row - 2, 16)
-            delay = min(FIRST_BACKOFF_SECONDS * 2**doublings, MAX_BACKOFF_SECONDS)
+            self.suspects.note(last.answered, last.suspects)
+            before = 0 if last.answered else self.crashes_in_a_row
+            by_itself = last.state == "crashed" and not last.suspects
+            self.crashes_in_a_row = before + 1 if by_itself else 0
+        if delay := backoff(self.crashes_in_a_row):
             log.warning("`%s` keeps failing; restarting it in %g s", name, delay)
-        self.worker = Worker(name, self.load, delay, on_heartbeat)
+        for tenant, seconds in (delays := self.suspects.delays()).items():
+            log.warning("`%s` keeps dying under `%s`, which waits %g s", name, tenant, seconds)
+        self.worker = Worker(name, self.load, delay, delays, on_heartbeat)
         return self.worker
 
 

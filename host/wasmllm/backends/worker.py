@@ -12,14 +12,14 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 from typing import Any, Literal
 
 import psutil
 
 from wasmllm.backends.checks import overloaded
+from wasmllm.backends.outbox import Outbox
 from wasmllm.calls import Call
 from wasmllm.engine import messages
 from wasmllm.errors import ErrorKind, InferenceError
@@ -41,7 +41,12 @@ class Worker:
     """No method waits for the process, so one model can never stall the callers of another."""
 
     def __init__(
-        self, name: str, load: messages.Load, delay: float, on_heartbeat: Callable[[], None]
+        self,
+        name: str,
+        load: messages.Load,
+        delay: float,
+        tenant_delays: Mapping[str, float],
+        on_heartbeat: Callable[[], None],
     ) -> None:
         self._name = name
         self._load = load
@@ -50,15 +55,17 @@ class Worker:
         self._on_heartbeat = on_heartbeat
         self._calls: dict[int, tuple[str, Call[Any]]] = {}
         self._places = Places(self._admits)
-        self._outbox: SimpleQueue[messages.Load | messages.Command | None] = SimpleQueue()
-        self._outbox.put(load)
+        self._outbox = Outbox(tenant_delays)
         self._process: subprocess.Popen[bytes] | None = None
         self._failure = ""
         self._ended = threading.Event()
         self.state: State = "loading"
         self.description = ""
         self.stats = ModelStatus()
-        self.has_answered = False
+        self.answered: set[str] = set()
+        """The tenants whom it has given an answer."""
+        self.suspects: set[str] = set()
+        """If it died after it had loaded: the tenants whose requests it had."""
         self.last_active = time.monotonic()
         self._thread = threading.Thread(target=self._supervise, args=(delay,), daemon=True)
         self._thread.start()
@@ -125,12 +132,14 @@ class Worker:
         with self._lock:
             if not self.alive:
                 return
+            calls, self._calls = self._calls, {}
+            unsent = self._outbox.close()
+            if (self.state, state) == ("ready", "crashed"):
+                self.suspects = {calls[number][0] for number in calls.keys() - unsent}
             self.state, self._failure = state, failure
             self._ended.set()
-            calls, self._calls = self._calls, {}
             if self._process is not None:
                 self._process.kill()
-        self._outbox.put(None)
         if state != "stopped":
             # A caller reports it; only a failure that nobody was waiting on would go unseen.
             quiet = calls and state == "load-failed"
@@ -142,21 +151,25 @@ class Worker:
         self._ended.wait(delay)
         try:
             connection = self._spawn()
-        except OSError as error:
-            self._end("crashed", f"cannot start a worker for `{self._name}`: {error.strerror}")
+        except Exception as error:
+            cause = error.strerror if isinstance(error, OSError) else repr(error)
+            self._end("crashed", f"cannot start a worker for `{self._name}`: {cause}")
             return
         if connection is None or self._process is None:
             return
         sender = threading.Thread(target=self._send_all, args=(connection,), daemon=True)
         with connection:
-            sender.start()
             try:
+                sender.start()
                 fault = self._receive_all(connection)
             except (EOFError, OSError):
                 fault = _describe_exit(self._process)
+            except Exception as error:
+                fault = self._own_fault(error)
             self._end("crashed", f"the worker of `{self._name}` {fault}; try again")
             self._process.wait()
-            sender.join()
+            if sender.is_alive():
+                sender.join()
 
     def _spawn(self) -> Connection | None:
         ours, theirs = socket.socketpair()
@@ -176,9 +189,21 @@ class Worker:
             return Connection(ours.detach())
 
     def _send_all(self, connection: Connection) -> None:
-        with contextlib.suppress(OSError):
-            while (command := self._outbox.get()) is not None:
+        try:
+            connection.send_bytes(pickle.dumps(self._load))
+            while (command := self._outbox.take()) is not None:
                 connection.send_bytes(pickle.dumps(command))
+                del command  # It may be large, and the next may be long in coming.
+        except OSError:
+            pass  # The receiver finds out how the process ended.
+        except Exception as error:
+            self._end(
+                "crashed", f"the worker of `{self._name}` {self._own_fault(error)}; try again"
+            )
+
+    def _own_fault(self, error: Exception) -> str:
+        log.error("cannot supervise the worker of `%s`", self._name, exc_info=error)
+        return f"was stopped after a {type(error).__name__} in the host"
 
     def _receive_all(self, connection: Connection) -> str:
         """Runs until the worker hangs, and says how."""
@@ -213,6 +238,7 @@ class Worker:
             if self.alive:
                 self.state, self.description = "ready", description
                 self.last_active = time.monotonic()
+        self._outbox.worker_is_ready()
         log.info("loaded `%s` in %.1f s: %s", self._name, seconds, description)
 
     def _deliver(self, report: messages.Report) -> None:
@@ -221,7 +247,8 @@ class Worker:
             known = self._calls.get(number)
             if not isinstance(news, Progress):
                 self._forget(number)
-                self.has_answered |= not isinstance(news, InferenceError)
+                if known is not None and not isinstance(news, InferenceError):
+                    self.answered.add(known[0])
             if known is not None:
                 known[1].deliver(news)
 
