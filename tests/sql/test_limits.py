@@ -199,6 +199,17 @@ def test_the_log_is_bounded_beside_a_reader_and_recovers(open_app, opening):
     update(10)
 
 
+def test_the_log_of_a_linked_file_is_bounded(open_app, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/rows.db").symlink_to(tmp_path / "elsewhere.db")
+    app = open_app(database_mib=4)
+    writer, reader = app.connect(), app.connect()
+    writer(f"CREATE TABLE t AS {rows(10, 100_000)}")
+    reader("BEGIN"), reader("SELECT count(*) FROM t")
+    with pytest.raises(StateError, match="log has 4 MiB"):
+        [writer("UPDATE t SET data = randomblob(100000)") for _ in range(20)]
+
+
 def test_the_log_of_a_store_is_bounded_too(open_app):
     app = open_app(database_mib=4)
     store = app.store()

@@ -1,5 +1,6 @@
 """One connection to a SQLite file, which bounds its results, its file and that file's log."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ class Connection:
 
     def __init__(self, path: Path, bounds: Bounds) -> None:
         self._path, self._bounds = path, bounds
-        self._log = Path(f"{path}-wal")
+        self._log = Path(f"{os.path.realpath(path)}-wal")  # SQLite follows links too.
         self._opened: apsw.Connection | None = None
 
     @property
