@@ -91,3 +91,14 @@ def test_any_folder_will_do(open_app, name):
     app.stack.close()
     assert sorted(file.name for file in app.file.parent.iterdir()) == ["entries.db", "rows.db"]
     assert open_app(name).connect()("SELECT * FROM t") == [(1,)]
+
+
+def test_the_manuals_format_writes_a_real_as_an_older_sqlite_did(open_app):
+    if sqlite3.sqlite_version_info >= (3, 52):
+        pytest.skip("this Python's SQLite writes 17 digits too")
+    sql, draw = open_app().connect(), random.Random(0)
+    with closing(sqlite3.connect(":memory:")) as reference:
+        for _ in range(300):
+            real = round(draw.uniform(-9, 9), draw.randrange(18)) * 10.0 ** draw.randint(-20, 20)
+            expected = reference.execute("SELECT CAST(? AS TEXT)", [real]).fetchall()
+            assert sql("SELECT format('%!.15g', ?)", real) == expected, real

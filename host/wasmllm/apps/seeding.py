@@ -15,6 +15,7 @@ from wasmllm.config.schema import read_text
 from wasmllm.errors import ConfigError
 from wasmllm.sandbox import Guest
 from wasmllm.sql.connection import StateError, connect
+from wasmllm.sql.limited import run_script
 from wasmllm.sql.untrusted import extend
 
 
@@ -44,8 +45,7 @@ def run_scripts(apps: Sequence[App], scripts: Sequence[str]) -> None:
             with closing(connect(path)) as connection:
                 connection.set_busy_timeout(LOCK_PATIENCE_SECONDS * 1000)
                 extend(connection)
-                for _ in connection.execute(script):
-                    pass  # A statement runs only once the rows of the one before have been read.
+                run_script(connection, script)
                 if connection.in_transaction:
                     connection.execute("COMMIT")
         except (apsw.Error, ValueError) as error:

@@ -2,11 +2,14 @@
 
 import importlib.util
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import apsw
 
-from wasmllm.sql.connection import Connection
+from wasmllm.sql.connection import Connection, Table
+from wasmllm.sql.limited import rewrite
 
 _DENIED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 """Each can make SQLite run native code of the caller's choosing."""
@@ -51,6 +54,12 @@ class UntrustedConnection(Connection):
         connection.limit(apsw.SQLITE_LIMIT_ATTACHED, 10)
         connection.config(apsw.SQLITE_DBCONFIG_DEFENSIVE, 1)
         connection.authorizer = _authorize
+
+    def _run(self, connection: apsw.Connection, statement: str, parameters: Sequence[Any]) -> Table:
+        try:
+            return super()._run(connection, statement, parameters)
+        except apsw.SQLError as error:
+            return super()._run(connection, rewrite(connection, statement, error), parameters)
 
 
 def extend(connection: apsw.Connection) -> None:
