@@ -84,3 +84,15 @@ def test_mistakes_name_the_key_and_the_remedy(tmp_path, content, words):
 def test_a_missing_file(tmp_path):
     with pytest.raises(ConfigError, match=r"cannot read .*nowhere"):
         load_runtime_config(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"{SAMPLE}```", "line 12 is a Markdown fence"),
+        (SAMPLE.replace(" = ", "\u00a0= "), "line 3, column 5 has a no-break space"),
+    ],
+)
+def test_what_a_page_leaves_in_pasted_text_is_named(tmp_path, content, message):
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, content)

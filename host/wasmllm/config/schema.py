@@ -4,6 +4,7 @@ import codecs
 import difflib
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
@@ -19,6 +20,14 @@ Count = Annotated[int, Meta(ge=1, le=1 << 48)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 T = TypeVar("T")
+
+_PASTED = {
+    "Zs": "replace it, and any like it, with a plain space",
+    "Cf": "it is invisible, so type the line again",
+    "Pi": "use straight quotes",
+    "Pf": "use straight quotes",
+}
+"""The remedy for each of these Unicode categories."""
 
 
 @dataclass_transform(frozen_default=True)
@@ -45,12 +54,31 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {_pasted(text, error) or error}") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply; is it the right file?") from None
+
+
+def _pasted(text: str, error: tomllib.TOMLDecodeError) -> str | None:
+    """What a page or a word processor left at the place of the error, where it is hard to see."""
+    if not (place := re.search(r"at line (\d+), column (\d+)\)$", str(error))):
+        return None
+    number, column = map(int, place.groups())
+    line = text.split("\n")[number - 1]
+    if line.lstrip().startswith(("```", "~~~")):
+        return f"line {number} is a Markdown fence; remove it, and the one that pairs with it"
+    # The parser points at the start of a value, or at the character itself.
+    for offset, character in enumerate(re.split(r"[\"'#]", line[column - 1 :])[0]):
+        kind = unicodedata.category(character)
+        if not character.isascii() and (remedy := _PASTED.get(kind)):
+            name = unicodedata.name(character, "character").lower()
+            found = f"a {name} (U+{ord(character):04X})"
+            return f"line {number}, column {column + offset} has {found}; {remedy}"
+    return None
 
 
 def convert(data: object, kind: type[T], source: Path | str, key: str = "") -> T:
