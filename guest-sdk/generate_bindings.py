@@ -13,7 +13,7 @@ from pathlib import Path
 
 SDK = Path(__file__).parent / "wasmllm_sdk"
 MODULE = "wasmllm_sdk._bindings"
-WORLDS = ("command", "http")
+WORLDS = ("command", "cron")
 TYPES = "componentize_py_types"
 HEADER = "# mypy: ignore-errors, implicit-reexport\n"
 

@@ -1,7 +1,7 @@
 """Write WebAssembly guests for wasmllm in Python.
 
-An HTTP app also has the modules `http`, `key_value`, `sqlite`, `collection` and `variables`. They
-are not imported here, since a command's world lacks their interfaces.
+An app also has the modules `http`, `cron`, `key_value`, `sqlite`, `collection` and `variables`.
+They are not imported here, since a command's world lacks their interfaces.
 """
 
 from wasmllm_sdk import llm

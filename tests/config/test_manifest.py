@@ -105,7 +105,6 @@ def test_inline_components_and_static_responses(tmp_path):
 @pytest.mark.parametrize(
     ("component", "top", "key"),
     [
-        ('build = { command = "make", watch = ["*.py"] }', "", "component.main.build.watch"),
         ('dependencies = { "a:b" = "1" }', "", "component.main.dependencies"),
         ('profile.debug.source = "d.wasm"', "", "component.main.profile"),
         ('targets = ["spin-up:3.2"]', "", "component.main.targets"),
@@ -132,7 +131,14 @@ def test_a_key_that_is_not_honoured_is_reported(tmp_path, component, top, key):
         ('component = "api"', "", "needs either a `component` or a `static_response`"),
         ('component = "api"', 'static_response.headers.a = "b\\nc: d"', "malformed header"),
         ("route =", 'dependencies.middleware = [{ path = "a" }]\nroute =', "not served"),
-        ("[[trigger.http]]", "[[trigger.cron]]", "no public HTTP route"),
+        ("[[trigger.http]]", "[[trigger.redis]]", "no public HTTP route"),
+        ("spin_manifest", "```toml\nspin_manifest", "line 1 is a Markdown fence; remove it"),
+        ("version = 2", "version\u00a0= 2", "line 1, column 22 has a no-break space (U+00A0)"),
+        ("version = 2", "version = 2\u202f", "has a narrow no-break space"),
+        ("ai_models", "\u00a0\u00a0ai_models", "column 1 has a no-break space"),
+        ("ai_models", "ai_\u200bmodels", "zero width space (U+200B); it is invisible"),
+        ('"api.wasm"', "\u201capi.wasm\u201d", "use straight quotes"),
+        ('"api.wasm"', 'oops "a\u00a0b"', "Invalid value"),
         ("version = 2", "version = 3", "version 1 or 2"),
         ("secret = true", 'default = "x"', "`required` and has a `default`"),
         ("token = {", "Token = {", "lower case"),
@@ -180,3 +186,20 @@ def test_any_value_in_any_place_loads_or_is_explained(tmp_path_factory, text, da
         except ConfigError as error:
             outcome = str(path) in str(error)
     assert outcome
+
+
+def test_a_cron_trigger_serves_its_component_and_gives_it_no_route(tmp_path):
+    job = "[[trigger.cron]]\ncron_expression = '@daily'\n"
+    inline = f"{job}component = {{ source = 'a.wasm', tool.wasmllm.timeout_seconds = 5 }}\n"
+    manifest = load(tmp_path, VERSION_2 + inline)
+    assert list(manifest.served) == ["api", "cron-trigger1-component"]
+    assert (manifest.triggered, manifest.notices) == (["api"], [])
+    assert manifest.timeouts == {"cron-trigger1-component": 5}
+    for tables, message in [
+        (f"{job}component = 'apy'", "did you mean `api`"),
+        (inline.replace("@daily", "daily"), r"trigger.cron\[0\].cron_expression`: 'daily' is not"),
+        (inline.replace("timeout_seconds", "timeout"), "did you mean `timeout_seconds`"),
+        (inline * 65, "over 64 cron triggers"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            load(tmp_path, VERSION_2 + tables)

@@ -86,9 +86,12 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self):
-        mock, content = self.server.mock, self.rfile.read(int(self.headers["content-length"]))
-        mock.received.append(Received(self.path, self.headers, content, time.monotonic()))
+        mock, content = self.server.mock, self.rfile.read(int(self.headers["content-length"] or 0))
+        self.received = Received(self.path, self.headers, content, time.monotonic())
+        mock.received.append(self.received)
         mock.script[min(len(mock.received), len(mock.script)) - 1](self)
+
+    do_GET = do_POST
 
     def log_message(self, *_):
         pass

@@ -1,6 +1,7 @@
 """`wasmllm up`, or another of its servers, in a process of its own on a free loopback port."""
 
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 300
 
@@ -36,6 +38,20 @@ class Server:
     def logged(self, pattern):
         """Waits for a match in the log."""
         return eventually(lambda: re.search(pattern, self.log()))
+
+    def reload(self, cause=None):
+        """By SIGHUP, or by calling `cause`. Gives what was logged until the attempt had ended."""
+        start = len(self.log())
+        cause() if cause else self.process.send_signal(signal.SIGHUP)
+        eventually(lambda: re.search("Reloaded|the reload failed", self.log()[start:]), PATIENCE)
+        return self.log()[start:]
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels. It needs `--admin-listen`."""
+        url = self.logged(r"Metrics, health and status at (\S+)")[1]
+        families = text_string_to_metric_families(self.client.get(f"{url}/metrics").text)
+        samples = (x for family in families for x in family.samples if x.name == f"wasmllm_{name}")
+        return sum(x.value for x in samples if labels.items() <= x.labels.items())
 
 
 def serve(manifest, *flags, **options):

@@ -33,6 +33,11 @@ class Base:
         """componentize-py makes the export by calling this."""
         return self
 
+    WasmllmSdkBindings = IncomingHandler
+
+    def handle_cron_event(self, metadata: object) -> None:
+        self._import().WasmllmSdkBindings().handle_cron_event(metadata)
+
     def handle(self, request: object, outparam: Any) -> None:
         is_trial, failure = _TRIAL in os.environ, None
         try:

@@ -1,18 +1,20 @@
 """The apps of one host, and what each of their components is granted."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from wasmllm.apps import outbound, variables
 from wasmllm.apps.mounts import Mounts
 from wasmllm.apps.sources import locate_source
 from wasmllm.apps.state import State
 from wasmllm.capabilities import Grants
-from wasmllm.config.manifest import Manifest
+from wasmllm.config.manifest import Job, Manifest
 from wasmllm.config.manifest_tables import Component
 from wasmllm.config.runtime import LOCAL_FILE, RuntimeConfig
 from wasmllm.errors import ConfigError, WasmllmError
@@ -21,6 +23,10 @@ from wasmllm.wasi import filesystem
 from wasmllm.wasi.http import HANDLERS
 
 logger = logging.getLogger(__name__)
+
+HANDLE_CRON = ("handle-cron-event", "handle-cron-event")
+
+TimeLimit = Literal["request_timeout_seconds", "cron_timeout_seconds"]
 
 
 @dataclass(frozen=True)
@@ -34,16 +40,18 @@ class Settings:
 @dataclass(frozen=True)
 class ComponentPlan:
     source: Path
-    exports: Sequence[tuple[str, str]]
-    """Each interface and function that its trigger can call. It needs one of them."""
+    exports: Sequence[Sequence[tuple[str, str]]]
+    """For each of its triggers, the interfaces and functions of which it needs one."""
     grants: Grants
     wagi_argv: str | None = None
+    timeout_seconds: float = math.inf
 
 
 @dataclass(frozen=True, eq=False)
 class AppPlan:
     name: str
     components: Mapping[str, ComponentPlan]
+    jobs: Sequence[Job] = ()
 
 
 class Deployment:
@@ -85,7 +93,7 @@ class Deployment:
             name: self._component(manifest, name, component, values)
             for name, component in manifest.served.items()
         }
-        return AppPlan(manifest.name, components)
+        return AppPlan(manifest.name, components, manifest.jobs)
 
     def _component(
         self, manifest: Manifest, name: str, component: Component, values: Mapping[str, str]
@@ -114,7 +122,18 @@ class Deployment:
             allows_self=hosts.allows_self,
         )
         argv = manifest.wagi.get(name)
-        return ComponentPlan(source, HANDLERS if argv is None else [RUN], grants, argv)
+        triggers: dict[TimeLimit, Sequence[tuple[str, str]]] = {}
+        if name in manifest.triggered:
+            triggers["request_timeout_seconds"] = HANDLERS if argv is None else [RUN]
+        if any(job.component == name for job in manifest.jobs):
+            triggers["cron_timeout_seconds"] = [HANDLE_CRON]
+        timeout = manifest.timeouts.get(name, math.inf)
+        self._notices += [
+            f"{place}.tool.wasmllm.timeout_seconds` is cut to `limits.{key}` ({most:g}); raise that"
+            for key in triggers
+            if (most := getattr(self._config.tables.limits, key)) < timeout < math.inf
+        ]
+        return ComponentPlan(source, [*triggers.values()], grants, argv, timeout)
 
     def _dotenv_folders(self, manifest: Manifest) -> list[Path]:
         """Spin reads the working directory's, which must not be another app's."""

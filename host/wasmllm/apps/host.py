@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from wasmllm.apps.deployment import AppPlan, Deployment
+from wasmllm.apps.deployment import AppPlan, Deployment, TimeLimit
 from wasmllm.calls import Backend
 from wasmllm.capabilities import AppContext, llm, outbound, state, system, variables
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.ledger import Ledgers
-from wasmllm.sandbox import Guest, Instance, Sandbox, Spares
+from wasmllm.sandbox import MAX_POOLS, Guest, Instance, Sandbox, Spares
 
 T = TypeVar("T")
 
@@ -25,15 +25,18 @@ _CAPABILITIES += [system.PREVIEW_1]
 _INTERFACES = [interface for each in _CAPABILITIES for interface in each.interfaces]
 
 
-def load(sandbox: Sandbox, plan: AppPlan, limits: Limits, stack: ExitStack) -> dict[str, Spares]:
+def load(
+    sandbox: Sandbox, plan: AppPlan, limits: Limits, stack: ExitStack, pools: int = MAX_POOLS
+) -> dict[str, Spares]:
     """Compile, link and check an app's components, which last until `stack` closes."""
     loaded = {}
     for name, component in plan.components.items():
         shown = f"the component `{name}` of {plan.name}"
         program = sandbox.load(component.source, _INTERFACES, name=shown)
         stack.callback(program.close)
-        program.require_any(component.exports)
-        loaded[name] = stack.enter_context(closing(Spares(sandbox, program, limits)))
+        for alternatives in component.exports:
+            program.require_any(alternatives)
+        loaded[name] = stack.enter_context(closing(Spares(sandbox, program, limits, pools)))
     return loaded
 
 
@@ -61,7 +64,9 @@ class Host:
         """All of its apps or none. No state is touched until every component has loaded."""
         with ExitStack() as stack:
             owned = {plan: stack.enter_context(ExitStack()) for plan in deployment.apps}
-            loaded = {plan: load(self._sandbox, plan, self.limits, owned[plan]) for plan in owned}
+            # The pools of the versions before it are about to go, and must not crowd out its own.
+            pools = min(len(self._sandbox.pooling_engines), 3 * MAX_POOLS) + MAX_POOLS
+            loaded = {x: load(self._sandbox, x, self.limits, owned[x], pools) for x in owned}
             files = deployment.state.place(lambda: self._scratch)
             apps = []
             for plan, resources in owned.items():
@@ -93,12 +98,13 @@ class App:
         self._closed = False
         self._changed = threading.Condition()
 
-    def guest(self, component: str) -> Guest:
+    def guest(self, component: str, limit: TimeLimit = "request_timeout_seconds") -> Guest:
         """For one `call`. Its time runs from now."""
         limits = self._host.limits
-        return Guest(
-            f"{self.name}/{component}", limits, limits.request_timeout_seconds, self._ledger
-        )
+        timeout, key = getattr(limits, limit), f"limits.{limit}"
+        if (own := self.plan.components[component].timeout_seconds) < timeout:
+            timeout, key = own, f"component.{component}.tool.wasmllm.timeout_seconds"
+        return Guest(f"{self.name}/{component}", limits, timeout, self._ledger, key)
 
     def call(self, component: str, guest: Guest, work: Callable[[Instance], T]) -> Future[T]:
         """Run `work` on a guest thread, with a fresh instance, in the caller's context.

@@ -91,7 +91,7 @@ def _run(
         search.insert(3, sdk_directory().parent)
     plan = {
         "module": app and app.path.stem,
-        "has_http": recipe.world == "http",
+        "has_http": recipe.world != "command",
         "own_modules": sorted(app.own_modules) if app else [],
         "preloaded": recipe.preloaded,
         "time_zones": "/2/zoneinfo",
@@ -130,12 +130,16 @@ def _package_directory(name: str) -> Path:
 
 def _explain(report: str, app: Source, recipe: Recipe) -> str:
     """The cause, out of componentize-py's own traceback and the guest's."""
+    if recipe.world == "cron" and re.search("attribute '(WasmllmSdkB|IncomingHandler')", report):
+        return "it imports `cron` and has no job; put `@cron.handler` above the function to run"
     if re.search("has no attribute '(Run|IncomingHandler)'", report):
         return (
             "it has no entry point; put `@wasmllm_sdk.command` above its main function, or, in "
             "an app that imports `wasmllm_sdk.http`, `@http.handler` above the one that answers "
             "(for Flask or Starlette, call `http.serve(app)`)"
         )
+    if re.search("cannot import name 'cron_types'", report):
+        return "only the app's main file can have the job; import `wasmllm_sdk.cron` there"
     if re.search(f"cannot import name .* from '{SDK}._bindings", report):
         return (
             "only an HTTP app has `http`, `key_value`, `sqlite` and `variables`; give it a "

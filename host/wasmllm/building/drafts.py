@@ -54,8 +54,8 @@ def draft(component: Component, directory: Path) -> Component | None:
     None if its build is anything but `wasmllm build` of a Python HTTP app. Raises `ComponentError`
     where that build would fail. Later edits leave the result as it is.
     """
-    path = _python_source(component, directory)
-    if path is None or (app := read_source(path)).world != "http":
+    path = python_source(component, directory)
+    if path is None or (app := read_source(path)).world == "command":
         return None
     try:
         cache = cache_directory("drafts")
@@ -64,7 +64,7 @@ def draft(component: Component, directory: Path) -> Component | None:
         requirements = install_requirements(app.folder)
         preloaded = {*app.libraries, *_USUAL_LIBRARIES}
         preloaded.update(f"wasmllm_sdk.{name}" for name in _SDK_MODULES)
-        recipe = Recipe("http", sorted(preloaded), requirements)
+        recipe = Recipe(app.world, sorted(preloaded), requirements)
         base = _base(app, recipe, cache)
     except OSError as error:
         raise ComponentError(f"cannot build {path}: {error}") from None
@@ -74,7 +74,8 @@ def draft(component: Component, directory: Path) -> Component | None:
     return msgspec.structs.replace(component, source=str(base), files=files)
 
 
-def _python_source(component: Component, directory: Path) -> Path | None:
+def python_source(component: Component, directory: Path) -> Path | None:
+    """The file that `wasmllm build` makes the component of, if that is all of its build."""
     if component.build is None or not isinstance(component.source, str):
         return None
     commands, folder = component.build.command, directory / component.build.workdir
@@ -101,7 +102,7 @@ def _archive(app: Source, cache: Path) -> Path | None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.comment = app.path.stem.encode()
-        for count, file in enumerate(_files(app.folder)):
+        for count, file in enumerate(app_files(app.folder)):
             with suppress(FileNotFoundError, PermissionError, UnicodeError):
                 if count >= MAX_FILES or content.tell() + file.stat().st_size > MAX_BYTES:
                     return None
@@ -116,7 +117,7 @@ def _archive(app: Source, cache: Path) -> Path | None:
     return path
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def app_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(
             name
@@ -134,7 +135,7 @@ def _base(app: Source, recipe: Recipe, cache: Path) -> Path:
     """Which parts of a library it imports is not in its key: that changes only its speed."""
     installed = None if recipe.requirements else recipe.packages.stat().st_mtime_ns
     key = _VERSION, version("componentize-py"), str(recipe.packages), installed, app.packages
-    digest = hashlib.sha256(repr(key).encode())
+    digest = hashlib.sha256(repr((*key, recipe.world)).encode())
     sdk = sdk_directory()
     for file in sorted([*sdk.rglob("*.py"), *sdk.glob("wit/*.wit")]):
         digest.update(file.read_bytes())

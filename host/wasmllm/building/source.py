@@ -19,7 +19,7 @@ _HIDDEN_IMPORTS = {"strptime": "_strptime"}
 class Source:
     path: Path
     world: str
-    """A file that imports the SDK's `http` answers requests."""
+    """A file that imports the SDK's `http` answers requests, and one with `cron` runs jobs too."""
     own_modules: frozenset[str]
     """The modules and packages beside it that it can come to import, and its own."""
     libraries: frozenset[str]
@@ -65,8 +65,9 @@ def read_source(path: Path) -> Source:
             else:
                 libraries.add(name)
                 required.update([name] if is_certain else [])
-    has_http = any(name.startswith(f"{SDK}.http") for name, _ in _imports(parse(path), True))
-    world = "http" if has_http else "command"
+    imported = [name for name, _ in _imports(parse(path), True)]
+    worlds = (x for x in ("cron", "http") if any(y.startswith(f"{SDK}.{x}") for y in imported))
+    world = next(worlds, "command")
     return Source(path, world, frozenset(own), frozenset(libraries), frozenset(required))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from wasmllm.cli.options import ConfigFlags
-from wasmllm.config.manifest import DEFAULT_NAME, Manifest, load_manifest
+from wasmllm.config.manifest import DEFAULT_NAME, Manifest, apps_in, load_manifest
 from wasmllm.config.runtime import DEFAULT_STATE_DIR, LOCAL_FILE, RuntimeConfig
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ manifests_option = click.option(
     "paths",
     type=click.Path(path_type=Path),
     multiple=True,
-    help=f"An app's manifest or folder [default: {DEFAULT_NAME}]. May be repeated.",
+    help=f"An app's manifest or folder, or a folder of apps [default: {DEFAULT_NAME}]. May repeat.",
 )
 variables_option = click.option(
     "--variable",
@@ -30,14 +30,22 @@ variables_option = click.option(
 )
 
 
+def list_apps(paths: Sequence[Path]) -> list[Path]:
+    """Each app's manifest or folder, as of now."""
+    return [app for path in paths or [Path(DEFAULT_NAME)] for app in apps_in(path) or [path]]
+
+
 def load_manifests(paths: Sequence[Path]) -> list[Manifest]:
-    return [load_manifest(path) for path in paths or [Path(DEFAULT_NAME)]]
+    return [load_manifest(path) for path in list_apps(paths)]
 
 
-def load_config(flags: ConfigFlags, manifests: Sequence[Manifest]) -> RuntimeConfig:
+def load_config(
+    flags: ConfigFlags, paths: Sequence[Path], manifests: Sequence[Manifest]
+) -> RuntimeConfig:
     """Models and limits are the whole host's, so they do not come from one app among several."""
     folders = {manifest.directory.resolve() for manifest in manifests}
-    folder = manifests[0].path.parent if len(folders) == 1 else Path()
+    shared = next(filter(apps_in, paths), None)  # Its apps come and go, even if it has one today.
+    folder = manifests[0].path.parent if len(folders) == 1 and not shared else Path()
     for other in sorted(folders - {folder.resolve()}):
         if not flags.file and (other / LOCAL_FILE).is_file():
             logger.warning(
@@ -45,4 +53,4 @@ def load_config(flags: ConfigFlags, manifests: Sequence[Manifest]) -> RuntimeCon
                 "--runtime-config-file",
                 other / LOCAL_FILE,
             )
-    return flags.load(folder, manifests[0].directory / DEFAULT_STATE_DIR)
+    return flags.load(folder, (shared or manifests[0].directory) / DEFAULT_STATE_DIR)

@@ -12,6 +12,7 @@ from wasmllm.apps.variables import read_flags
 from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
 from wasmllm.cli.granted_models import describe_models, summary
 from wasmllm.cli.options import ConfigFlags, config_options
+from wasmllm.cron import describe_jobs
 from wasmllm.errors import ModelError
 from wasmllm.models import inventory
 from wasmllm.sandbox import Sandbox
@@ -24,7 +25,7 @@ from wasmllm.sandbox import Sandbox
 def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlags) -> None:
     """Check apps' manifests, config, imports and models, without serving them."""
     manifests = load_manifests(paths)
-    config = load_config(flags, manifests)
+    config = load_config(flags, paths, manifests)
     deployment = Deployment(manifests, config, Settings(read_flags(variables)))
     router = http.Router(manifests)
     with Sandbox() as sandbox, ExitStack() as stack:
@@ -35,6 +36,8 @@ def check(paths: tuple[Path, ...], variables: tuple[str, ...], flags: ConfigFlag
         }
     for line in router.describe("http://localhost:3000"):
         click.echo(f"route {line}")
+    for line in describe_jobs(deployment.apps):
+        click.echo(f"job {line}")
     for component, interfaces in unserved.items():
         _report_unserved(component, interfaces)
     models = inventory.confirm(config, describe_models(config, deployment.models))

@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import click
 
-from wasmllm import http, listening
+from wasmllm import cron, http, listening
 from wasmllm.apps import seeding
-from wasmllm.apps.build_commands import build_app
-from wasmllm.apps.deployment import Deployment, Settings
-from wasmllm.apps.host import Host
-from wasmllm.apps.variables import read_flags
-from wasmllm.cli.app_options import load_config, load_manifests, manifests_option, variables_option
+from wasmllm.apps.host import App, Host
+from wasmllm.cli.app_options import manifests_option, variables_option
+from wasmllm.cli.app_source import AppSource, Version
 from wasmllm.cli.granted_models import describe_models, summary
+from wasmllm.cli.hangups import Hangups
 from wasmllm.cli.options import ConfigFlags, admin_option, assignments, config_options
 from wasmllm.cli.progress import pull_with_progress
+from wasmllm.cli.versions import Versions
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.errors import ModelError
 from wasmllm.store.catalog import ModelSource
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 @manifests_option
 @click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:3000", show_default=True)
 @click.option("--build", is_flag=True, help="First run the components' build commands.")
+@click.option("--watch", is_flag=True, help="Build first, then rebuild and reload on each edit.")
 @variables_option
 @click.option(
     "-e",
@@ -60,6 +62,7 @@ def up(
     paths: tuple[Path, ...],
     listen: str,
     build: bool,
+    watch: bool,
     variables: tuple[str, ...],
     environment: dict[str, str],
     entries: dict[str, str],
@@ -67,27 +70,47 @@ def up(
     admin_listen: str | None,
     flags: ConfigFlags,
 ) -> None:
-    """Serve HTTP apps. They share the models, each as a tenant with its own state."""
-    manifests = load_manifests(paths)
-    config = load_config(flags, manifests)
-    settings, limits = Settings(read_flags(variables), environment), config.tables.limits
-    for manifest in manifests if build else ():
-        build_app(manifest)
-    deployment = Deployment(manifests, config, settings)
-    router = http.Router(manifests)
-    with listening.listen(listen) as listener:
-        _fetch_models(config, deployment.models)
-        with (
-            open_service(config, admin_listen, granted_names=True) as service,
-            closing(Host(limits, service.backend, service.ledgers, service.observe_guest)) as host,
-            host.open(deployment) as apps,
-        ):
-            seeding.set_keys(apps, entries)
-            seeding.run_scripts(apps, scripts)
-            trigger = http.Trigger(limits, service.observe_request)
-            trigger.route(router, apps)
-            _announce(router, listening.url_of(listener), config, deployment.models)
-            listening.serve({listener: trigger, **service.admin_site}, limits)
+    """Serve apps. They share the models, each as a tenant with its own state.
+
+    SIGHUP reads the manifests, components and variables again, and drops no request.
+    """
+    hangups = Hangups()
+    source = AppSource(paths, flags, variables, environment, watch=watch)
+    first, limits = source.read(build=build), source.config.tables.limits
+    with ExitStack() as stack:
+        listener = stack.enter_context(listening.listen(listen))
+        _fetch_models(source.config, first.deployment.models)
+        service = stack.enter_context(open_service(source.config, admin_listen, granted_names=True))
+        host = Host(limits, service.backend, service.ledgers, service.observe_guest)
+        stack.callback(host.close)
+        requests, metrics = http.Trigger(limits, service.observe_request), service.admin.metrics
+        origin = partial(requests.origin, listening.own_authority(listener))
+        jobs = cron.Trigger(requests.admission, origin, metrics.count_run)
+
+        def switch(version: Version, apps: Sequence[App]) -> None:
+            requests.route(version.router, apps)
+            jobs.schedule(apps)
+
+        versions = stack.enter_context(closing(Versions(host, switch, metrics.count_reload)))
+        apps = versions.open(first)
+        seeding.set_keys(apps, entries)
+        seeding.run_scripts(apps, scripts)
+        switch(first, apps)
+        url = listening.url_of(listener)
+        _announce(first, url, source.config)
+        logger.info("Serving %s", url)
+        del first, apps  # Or they would outlast every reload.
+
+        def read_again() -> Version:
+            version = source.read()
+            _fetch_models(source.config, version.deployment.models)
+            _announce(version, url, source.config)
+            return version
+
+        def follow(_: listening.Start) -> listening.Work:
+            return versions.follow(read_again, hangups, source.watch)
+
+        listening.serve({listener: requests, **service.admin_site}, limits, [follow, jobs.run])
 
 
 def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
@@ -102,13 +125,13 @@ def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:
                 logger.warning("%s: %s", name, error)
 
 
-def _announce(router: http.Router, url: str, config: RuntimeConfig, names: Sequence[str]) -> None:
-    models = describe_models(config, names)
+def _announce(version: Version, url: str, config: RuntimeConfig) -> None:
+    models = describe_models(config, version.deployment.models)
     for model in models:
         if model.problem:  # The app's other routes may do without it.
             logger.warning("%s", summary(model))
     usable = [summary(model) for model in models if not model.problem]
-    for heading, lines in (("Models:", usable), ("Routes:", [*router.describe(url)])):
+    routes, jobs = [*version.router.describe(url)], [*cron.describe_jobs(version.deployment.apps)]
+    for heading, lines in (("Models:", usable), ("Routes:", routes), ("Jobs:", jobs)):
         for line in [heading, *(f"  {line}" for line in lines)] if lines else ():
             logger.info("%s", line)
-    logger.info("Serving %s", url)

@@ -5,6 +5,7 @@ from wasmllm.config.schema import Count, Seconds, Table
 
 class Limits(Table):
     request_timeout_seconds: Seconds = 120.0
+    cron_timeout_seconds: Seconds = 3600.0
     instance_memory_mib: Count = 512
     host_memory_mib: Count = 128
     max_handles: Count = 4096

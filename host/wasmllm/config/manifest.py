@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from wasmllm.config import manifest_tables as tables
 from wasmllm.config.manifest_tables import Component, RemoteSource, StaticResponse, Variable
+from wasmllm.config.schedule import Schedule
 from wasmllm.config.schema import convert, read_toml, suggest
 from wasmllm.errors import ConfigError
 
 DEFAULT_NAME = "spin.toml"
 MAX_NAME_BYTES = 80
+MAX_JOBS = 64
 VARIABLE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 
 _DIGEST = re.compile(r"sha256:[0-9a-fA-F]{64}")
@@ -24,6 +28,12 @@ _UNREAD = {
     "dependencies": "components are not composed, so a call to one fails",
     "dependencies_inherit_configuration": "components are not composed",
 }
+
+
+@dataclass(frozen=True)
+class Job:
+    component: str
+    schedule: Schedule
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,9 @@ class Manifest:
     """The ids of the components with an HTTP trigger, public or private."""
     wagi: Mapping[str, str] = field(default_factory=dict)
     """The `argv` of each component that has the `wagi` executor."""
+    jobs: Sequence[Job] = ()
+    timeouts: Mapping[str, float] = field(default_factory=dict)
+    """The seconds of each component that has a time limit of its own."""
 
     @property
     def directory(self) -> Path:
@@ -49,8 +62,16 @@ class Manifest:
 
     @property
     def served(self) -> dict[str, Component]:
-        """The components that a request can reach."""
-        return {name: self.components[name] for name in self.triggered}
+        """The components that a request or a schedule can reach."""
+        names = [*self.triggered, *(job.component for job in self.jobs)]
+        return {name: self.components[name] for name in names}
+
+
+def apps_in(folder: Path) -> list[Path]:
+    """The manifests in its subfolders, if it is a folder of apps and no app itself."""
+    if (folder / DEFAULT_NAME).exists():
+        return []
+    return sorted(folder.glob(f"[!.]*/{DEFAULT_NAME}"))
 
 
 def locate_manifest(path: Path) -> Path:
@@ -115,12 +136,14 @@ def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
         written.trigger.get("http", []), list[tables.HttpTrigger], path, "trigger.http"
     )
     notices = [
-        f"`{table}.{kind}` is not honoured: only HTTP triggers are served"
+        f"`{table}.{kind}` is not honoured: only HTTP and cron triggers are served"
         for table, kinds in (("trigger", written.trigger), ("application.trigger", app.trigger))
         for kind in kinds
-        if kind != "http"
+        if kind not in ("http", "cron")
     ]
     routes, triggered, wagi = _routes(path, "trigger.http[{}]", triggers, components, notices)
+    jobs = tuple(_jobs(path, written.trigger.get("cron", []), components))
+    timeouts = dict(_take_timeouts(path, components))
     notices += [*_unread("application", app), *_component_notices(components)]
     return Manifest(
         path,
@@ -133,6 +156,8 @@ def _version_2(path: Path, data: dict[str, Any]) -> Manifest:
         app.version,
         triggered,
         wagi,
+        jobs,
+        timeouts,
     )
 
 
@@ -152,10 +177,7 @@ def _routes(
             raise ConfigError(f"{path}: `{key}` {problem}")
         assert target is not None
         if isinstance(target, Component):
-            name = f"{trigger.id or f'http-trigger{index + 1}'}-component"
-            while name in components:
-                name = f"inline-{name}"
-            components[name], target = target, name
+            target = _add_inline(components, trigger.id or f"http-trigger{index + 1}", target)
         if trigger.executor and trigger.executor.type == "wagi" and isinstance(target, str):
             wagi[target] = trigger.executor.argv
         if not isinstance(trigger.route, str):
@@ -170,14 +192,56 @@ def _routes(
     return list(routes.items()), list(dict.fromkeys(targets)), wagi
 
 
+def _jobs(path: Path, written: object, components: dict[str, Component]) -> Iterator[Job]:
+    """Inline components join `components`."""
+    triggers = convert(written, list[tables.CronTrigger], path, "trigger.cron")
+    if len(triggers) > MAX_JOBS:
+        raise ConfigError(
+            f"{path} has over {MAX_JOBS} cron triggers; let one job do the work of many"
+        )
+    for index, trigger in enumerate(triggers):
+        key, target = f"trigger.cron[{index}]", trigger.component
+        if isinstance(target, Component):
+            target = _add_inline(components, trigger.id or f"cron-trigger{index + 1}", target)
+        elif target not in components:
+            raise ConfigError(f"{path}: `{key}` {_undefined(target, components)}")
+        try:
+            yield Job(target, Schedule.parse(trigger.cron_expression))
+        except ConfigError as error:
+            raise ConfigError(f"{path}: `{key}.cron_expression`: {error}") from None
+
+
+def _take_timeouts(path: Path, components: dict[str, Component]) -> Iterator[tuple[str, float]]:
+    """Leaves in each `tool` only what is for others."""
+    for name, component in components.items():
+        if isinstance(component.tool, dict) and "wasmllm" in component.tool:
+            others, key = dict(component.tool), f"component.{name}.tool.wasmllm"
+            ours = convert(others.pop("wasmllm"), tables.OwnSettings, path, key)
+            components[name] = structs.replace(component, tool=others)
+            if ours.timeout_seconds:
+                yield name, ours.timeout_seconds
+
+
+def _add_inline(components: dict[str, Component], trigger: str, component: Component) -> str:
+    name = f"{trigger}-component"
+    while name in components:
+        name = f"inline-{name}"
+    components[name] = component
+    return name
+
+
+def _undefined(name: str, known: Mapping[str, Component]) -> str:
+    remedy = suggest(name, known) if known else "add a table for it"
+    return f"names the component `{name}`, which is not defined; {remedy}"
+
+
 def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]) -> str | None:
     if (trigger.component is None) == (trigger.static_response is None):
         return "needs either a `component` or a `static_response`"
     if not isinstance(trigger.route, str) and not trigger.route.private:
         return "has `private = false`; give it a route such as `/api/...`, or `private = true`"
     if isinstance(trigger.component, str) and trigger.component not in known:
-        remedy = suggest(trigger.component, known) if known else "add a table for it"
-        return f"names the component `{trigger.component}`, which is not defined; {remedy}"
+        return _undefined(trigger.component, known)
     if trigger.components or trigger.dependencies:
         # Refused, since a middleware that is left out may be the one that checks passwords.
         return "has `components` or `dependencies`, which are not served; compose them in the build"
@@ -190,8 +254,6 @@ def _trigger_problem(trigger: tables.HttpTrigger, known: Mapping[str, Component]
 def _component_notices(components: Mapping[str, Component]) -> Iterator[str]:
     for name, component in components.items():
         yield from _unread(f"component.{name}", component)
-        if component.build and component.build.watch:
-            yield f"`component.{name}.build.watch` is not honoured: nothing watches for changes"
 
 
 def _unread(key: str, table: object) -> Iterator[str]:
@@ -203,8 +265,8 @@ def _unread(key: str, table: object) -> Iterator[str]:
 def _problems(manifest: Manifest) -> Iterator[str]:
     if problem := name_problem(manifest.name):
         yield problem
-    if not manifest.routes:
-        yield "it has no public HTTP route, and no other trigger is served; add `[[trigger.http]]`"
+    if not manifest.routes and not manifest.jobs:
+        yield "it has no public HTTP route, and no cron trigger; add `[[trigger.http]]`"
     for name, variable in manifest.variables.items():
         if variable.required and variable.default is not None:
             yield f"`variables.{name}` is `required` and has a `default`; keep one"
@@ -237,3 +299,4 @@ def _paths(component: Component) -> Iterator[str]:
         yield mount if isinstance(mount, str) else mount.source + mount.destination
     if component.build:
         yield component.build.workdir + "".join(component.build.command)
+        yield from component.build.watch

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from wasmllm.config.schema import Table
+from wasmllm.config.schema import Seconds, Table
 
 Unread = dict[str, Any] | list[Any] | None
 """A key of Spin's that is only reported."""
@@ -53,6 +53,12 @@ class _Grants(Table, kw_only=True):
     build: Build | None = None
 
 
+class OwnSettings(Table):
+    """A component's `tool.wasmllm`, which Spin passes over."""
+
+    timeout_seconds: Seconds | None = None
+
+
 class Component(_Grants, kw_only=True):
     variables: dict[str, str] = {}
     tool: Unread = None
@@ -88,6 +94,12 @@ class HttpTrigger(_Routing, kw_only=True):
     static_response: StaticResponse | None = None
     components: Unread = None
     dependencies: Unread = None
+
+
+class CronTrigger(Table):
+    component: str | Component
+    cron_expression: str
+    id: str = ""
 
 
 class HttpSettings(Table):

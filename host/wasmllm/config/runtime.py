@@ -1,7 +1,7 @@
 """The runtime config: a superset of Spin's file."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ DEFAULT_STATE_DIR = Path(".spin")
 LOCAL_FILE = "wasmllm.toml"
 """The runtime config that a command reads, from the app's folder, when it is given none."""
 
+_APPS_OWN = ("key_value_store", "sqlite_database", "variables_provider")
 _UNSERVED_PROTOCOL = "guests can reach only HTTP servers"
 _UNREAD = {
     "log_dir": "guests' output goes to the host's log, on stderr",
@@ -120,6 +121,22 @@ def load_runtime_config(
         if problem := problem or _contradiction(config.model(name)):
             raise ConfigError(f"{source}: in `models.{name}`, {problem}")
     return config
+
+
+def reread_for_apps(config: RuntimeConfig) -> RuntimeConfig:
+    """With the tables of state and variables as its file has them now. The rest need a restart."""
+    if config.file is None:
+        return config
+    fresh = load_runtime_config(config.file, overrides=config.overrides)
+    tables = structs.replace(
+        config.tables, **{key: getattr(fresh.tables, key) for key in _APPS_OWN}
+    )
+    stale = (
+        f"{config.file}: the change to `{key}` needs a restart"
+        for key, value in structs.asdict(fresh.tables).items()
+        if value != getattr(tables, key)
+    )
+    return replace(config, tables=tables, notices=(*fresh.notices, *stale))
 
 
 def _name_local_compute(table: Any) -> None:

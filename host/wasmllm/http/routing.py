@@ -98,7 +98,7 @@ class Router:
         self._apps: dict[str, Manifest] = {}
         self._by_label: dict[str, list[Mount]] = {}
         for app in apps:
-            if (label := _label(app.name)) in self._by_label:
+            if (label := label_of(app.name)) in self._by_label:
                 raise ConfigError(
                     f"two apps are called `{app.name}`, or differ from it only in case and "
                     "punctuation; give each its own name"
@@ -143,7 +143,7 @@ class Router:
                     yield f"{app.name}/{name}: http://{name.lower()}{CHAINED} (private)"
 
 
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
     """An app's name as the first part of a host name."""
     label = re.sub(r"[\W_]+", "-", name.lower()).strip("-") or "app"
     return label if label.isascii() else f"xn--{label.encode('punycode').decode()}"

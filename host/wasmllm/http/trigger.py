@@ -13,7 +13,7 @@ from wasmllm.config.manifest import Manifest
 from wasmllm.config.manifest_tables import StaticResponse
 from wasmllm.http.chaining import MAX_DEPTH, Link, Signer
 from wasmllm.http.exchange import Exchange, too_large
-from wasmllm.http.routing import Mount, Router
+from wasmllm.http.routing import Mount, Router, label_of
 from wasmllm.listening import Admission, BodyTooLarge, Client, Visit, authority
 from wasmllm.wasi.http import Origin
 from wasmllm.wasi.http.fields import received
@@ -33,14 +33,19 @@ class Trigger:
     ) -> None:
         self._limits = limits
         self._observe = observe
-        self._admission = Admission(limits.max_concurrent_requests, 0)
+        self.admission = Admission(limits.max_concurrent_requests, 0)
+        """Other triggers take places here too, as all guests share the threads."""
         self._signer = Signer()
         self.route(Router([]), [])
 
     def route(self, router: Router, apps: Sequence[App]) -> None:
         """Before serving, or on the event loop. Requests in flight keep the apps that they have."""
         self._router, self._apps = router, {app.name: app for app in apps}
-        self._admission.share_among(len(apps))
+        self.admission.share_among(len(apps))
+
+    def origin(self, ours: str, app: str) -> Origin:
+        """For a guest that no request began. `ours` is an address at which the trigger listens."""
+        return Origin(ours, self._signer.signature(label_of(app), 1))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Client(scope, receive, send)
@@ -96,11 +101,11 @@ class Trigger:
             client.visit.outcome = "refused"
             return await client.say(413, too_large(limits.request_body_mib))
         with app.hold() as held:
-            if not await self._admission.enter(app.name):
+            if not await self.admission.enter(app.name):
                 client.visit.outcome = "refused"
                 text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
                 return await client.say(503, text, (b"retry-after", b"1"))
-            held.callback(self._admission.leave, app.name)
+            held.callback(self.admission.leave, app.name)
             guest = app.guest(target)
             # Our end of this very connection: the client's Host header could name any machine.
             ours = authority(*client.scope["server"])

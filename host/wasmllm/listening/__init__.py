@@ -2,16 +2,19 @@
 
 from wasmllm.listening.admission import Admission
 from wasmllm.listening.client import BodyTooLarge, Client, ClientLeft, Visit
-from wasmllm.listening.server import authority, listen, serve, url_of
+from wasmllm.listening.server import Start, Work, authority, listen, own_authority, serve, url_of
 
 __all__ = [
     "Admission",
     "BodyTooLarge",
     "Client",
     "ClientLeft",
+    "Start",
     "Visit",
+    "Work",
     "authority",
     "listen",
+    "own_authority",
     "serve",
     "url_of",
 ]

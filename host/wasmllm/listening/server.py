@@ -1,11 +1,12 @@
 """Listening, and stopping gracefully."""
 
+import asyncio
 import gc
 import logging
 import resource
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 
@@ -23,6 +24,11 @@ logger = logging.getLogger(__name__)
 _FAREWELL_SECONDS = 0.25
 """For the last answers to leave, once their requests have been stopped."""
 _OPEN_FILES = 65536
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+Work = Coroutine[None, None, None]
+Start = Callable[[Work], None]
+"""Runs work that a stopping host treats as it does a request in flight."""
 
 
 def listen(address: str) -> socket.socket:
@@ -50,8 +56,18 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{authority(*listener.getsockname()[:2])}"
 
 
-def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
-    """Serve each app on its socket until a signal comes.
+def own_authority(listener: socket.socket) -> str:
+    """Where this process can connect to it."""
+    host, port = listener.getsockname()[:2]
+    return authority(_LOOPBACK.get(host, host), port)
+
+
+def serve(
+    sites: Mapping[socket.socket, ASGIApp],
+    limits: Limits,
+    chores: Sequence[Callable[[Start], Work]] = (),
+) -> None:
+    """Serve each app on its socket, and run each chore, until a signal comes.
 
     SIGTERM lets the requests in flight finish, for up to `limits.shutdown_timeout_seconds`. Ctrl-C
     stops them at once, and raises KeyboardInterrupt. A request is stopped by cancelling its task,
@@ -83,18 +99,32 @@ def serve(sites: Mapping[socket.socket, ASGIApp], limits: Limits) -> None:
     )
     _allow_open_files()
     gc.freeze()  # Or full collections would walk all the loaded modules, and stall every request.
-    server = _Server(config, limits.shutdown_timeout_seconds)
+    server = _Server(config, limits.shutdown_timeout_seconds, chores)
     server.run(list(sites))
     if server.interrupted:
         raise KeyboardInterrupt
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, patience: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, patience: float, chores: Sequence[Callable[[Start], Work]]
+    ) -> None:
         super().__init__(config)
         self.interrupted = False
         self._patience = patience
+        self._chores = chores
         self._signalled = Signal()
+
+    async def main_loop(self) -> None:
+        async with anyio.create_task_group() as chores:
+            for chore in self._chores:
+                chores.start_soon(chore, self._start)
+            await super().main_loop()
+            chores.cancel_scope.cancel()
+
+    def _start(self, work: Work) -> None:
+        self.server_state.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.server_state.tasks.discard)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, does not raise the signal again, which would skip all clean-up."""

@@ -11,10 +11,11 @@ from wasmllm.sandbox.linking import attach, link
 from wasmllm.sandbox.processor import SLICE_SECONDS
 from wasmllm.sandbox.program import Instance, Program
 from wasmllm.sandbox.runtime import Sandbox
-from wasmllm.sandbox.spares import Spares
+from wasmllm.sandbox.spares import MAX_POOLS, Spares
 from wasmllm.sandbox.values import Err, Ok, Record, Variant
 
 __all__ = [
+    "MAX_POOLS",
     "PREVIEW_1",
     "RUN",
     "SLICE_SECONDS",

@@ -60,6 +60,7 @@ class Guest:
         limits: Limits | None = None,
         timeout: float | None = None,
         ledger: Ledger | None = None,
+        timeout_key: str = "limits.request_timeout_seconds",
     ) -> None:
         self.name = name
         self.limits = limits = limits or Limits()
@@ -71,7 +72,7 @@ class Guest:
         self.prepare: Callable[[type], object] | None = None
         """Asked to `provide` a class of host that the guest calls and does not have yet."""
         self.handles: dict[int, Any] = {}
-        self._timeout = timeout
+        self._timeout, self._timeout_key = timeout, timeout_key
         self._last_handle = 0
         self._memory = Account(
             limits.host_memory_mib << 20,
@@ -156,7 +157,7 @@ class Guest:
         if time.monotonic() >= self.deadline:
             raise TimedOut(
                 f"it ran for over {self._timeout:g} s; "
-                "if it needs longer, raise `limits.request_timeout_seconds`"
+                f"if it needs longer, raise `{self._timeout_key}`"
             )
 
     def cancel(self, reason: str) -> None:

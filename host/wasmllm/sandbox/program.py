@@ -163,8 +163,8 @@ class Program(ABC):
         return ComponentError(
             f"cannot load {self._linkage.name}: it does not export "
             f"{' or '.join(map(lineage, interfaces))}, but {others}; "
-            "`wasmllm run` runs wasi:cli/run@0.2, as does a route with the `wagi` executor, and "
-            "any other route needs an HTTP handler"
+            "`wasmllm run` runs wasi:cli/run@0.2, as does a route with the `wagi` executor, "
+            "any other route needs an HTTP handler, and a cron trigger a cron handler"
         )
 
 

@@ -37,10 +37,10 @@ class Reflection:
 
     def check_export(self, interface: str, function: str, expected: Signature) -> None:
         item = self._item(self._component.exports(self._engine)[interface])
-        members = (
-            item.exports(self._engine) if isinstance(item, stock.ComponentInstanceType) else {}
-        )
-        found = self._item(members[function]) if function in members else None
+        found = item if interface == function else None
+        if isinstance(item, stock.ComponentInstanceType):
+            member = item.exports(self._engine).get(function)
+            found = member and self._item(member)
         if not isinstance(found, stock.FuncType):
             raise ComponentError(f"its export {interface} lacks the function `{function}`")
         self.check(f"exports `{function}` of {interface}", found, expected)

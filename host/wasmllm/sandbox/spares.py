@@ -36,14 +36,20 @@ _MAX_SLOT_MIB = 4096
 class Spares:
     """Every instance is still fresh: none is ever given to a second guest."""
 
-    def __init__(self, sandbox: Sandbox, program: Program, limits: Limits) -> None:
-        """Raises ComponentError for a program that cannot start within `limits`."""
+    def __init__(
+        self, sandbox: Sandbox, program: Program, limits: Limits, pools: int = MAX_POOLS
+    ) -> None:
+        """Raises ComponentError for a program that cannot start within `limits`.
+
+        It gets a pool if the sandbox has fewer than `pools`.
+        """
         self.program = program
         self._limits = limits
         self._ready: list[Spare] = []
         self._slots = threading.Semaphore(SLOTS if program.start_ahead(limits) else 0)
         self._pool = ExitStack()
-        self._source = _pooled(sandbox, program, limits, self._pool)
+        has_room = len(sandbox.pooling_engines) < pools
+        self._source = _pooled(sandbox, program, limits, self._pool) if has_room else program
         self.refill()
 
     @contextmanager
@@ -78,9 +84,8 @@ def _pooled(sandbox: Sandbox, program: Program, limits: Limits, stack: ExitStack
     """The program on a pool of its own, if it can have one."""
     # Wasmtime aborts the process if it cannot reserve a pool's addresses.
     confined = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    full = len(sandbox.pooling_engines) >= MAX_POOLS
     memories = program.memories
-    if confined or full or memories > _MAX_MEMORIES or limits.instance_memory_mib > _MAX_SLOT_MIB:
+    if confined or memories > _MAX_MEMORIES or limits.instance_memory_mib > _MAX_SLOT_MIB:
         return program
     engine = new_engine(
         total_memories=SLOTS * (memories + 1),  # A heap for garbage-collected values takes one too.

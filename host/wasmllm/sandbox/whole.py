@@ -66,7 +66,8 @@ class WholeProgram(Program):
     def _bind(self, name: str, export: tuple[str, str], signature: Signature) -> None:
         self._reflection.check_export(name, export[1], signature)
         component = self._compiled.code
-        index = component.get_export_index(export[1], component.get_export_index(name))
+        index = component.get_export_index(name)
+        index = component.get_export_index(export[1], index) or index  # It may be a bare function.
         assert index is not None
         write = writing.sequence_writer(signature.parameters)
         self._bound[export] = _Export(index, signature, write)

@@ -1,7 +1,7 @@
 """Reads interfaces from WIT files, so that the host expects exactly what guests are built from.
 
 The files are the project's own, and real guests are checked against them, so this reader only has
-to understand them. Worlds and feature gates are skipped.
+to understand them. Feature gates are skipped, as is all of a world but its own functions.
 """
 
 import functools
@@ -36,7 +36,10 @@ class Declaration:
 
 @functools.cache
 def declarations() -> Mapping[str, Declaration]:
-    """Every interface under wit/, by its full name."""
+    """Every interface under wit/, by its full name.
+
+    A function that a world exports by itself counts as an interface of the same name.
+    """
     packages: dict[Path, list[str]] = {}
     for path in sorted(WIT_DIRECTORY.resolve().rglob("*.wit")):
         packages.setdefault(path.parent, []).append(path.read_text(encoding="utf-8"))
@@ -78,7 +81,7 @@ class _Package:
             if self._accept("interface"):
                 self._interface(f"{self._package}/{self._name()}{self._version}")
             elif self._accept("world"):
-                self._skip_block()
+                self._world()
             else:
                 self._expect("package")
                 self._until(";")
@@ -99,6 +102,20 @@ class _Package:
                 self._expect(":")
                 self._function_keyword()
                 self._scope.functions[word.lstrip("%")] = self._signature()
+
+    def _world(self) -> None:
+        self._scope, depth = Declaration(), 1
+        self._until("{")
+        while depth:
+            word = self._tokens.popleft()
+            if word == "use":
+                self._use()
+            elif word == "export" and (self._tokens[1], self._tokens[2]) == (":", "func"):
+                name = self._until(":")
+                self._function_keyword()
+                self._interfaces[name] = Declaration(functions={name: self._signature()})
+            else:
+                depth += {"{": 1, "}": -1}.get(word, 0)
 
     def _use(self) -> None:
         origin = self._until(".")
@@ -199,12 +216,6 @@ class _Package:
             items.append(item())
             self._accept(",")
         return items
-
-    def _skip_block(self) -> None:
-        self._until("{")
-        depth = 1
-        while depth:
-            depth += {"{": 1, "}": -1}.get(self._tokens.popleft(), 0)
 
     def _until(self, end: str) -> str:
         return "".join(iter(self._tokens.popleft, end)).replace("%", "")

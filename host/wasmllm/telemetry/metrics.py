@@ -70,6 +70,14 @@ class Metrics:
         where = ("tenant", "route")
         self._visits = counter("http_requests", "HTTP requests.", *where, "status", "outcome")
         self._visit_duration = seconds("http_request_duration_seconds", "HTTP requests.", *where)
+        self._runs = counter("cron_runs", "Runs of cron jobs.", "tenant", "component", "outcome")
+        self._reloads = counter("reloads", "Attempts to reload the apps.", "outcome")
+
+    def count_run(self, tenant: str, component: str, outcome: str) -> None:
+        self._runs.labels(tenant, component, outcome).inc()
+
+    def count_reload(self, outcome: str) -> None:
+        self._reloads.labels(outcome).inc()
 
     @contextmanager
     def watch_call(self, record: CallRecord) -> Iterator[None]:

@@ -83,11 +83,10 @@ def take_apart(content: bytes, offer: Offer) -> tuple[list[bytes], Plan]:
     """The modules of a component that wasmtime has validated, and its plan."""
     parts = _Parts()
     exported = _Component(Scope(offer, Work()), parts, None).read(content)
+    members = {name: x if isinstance(x, dict) else {name: x} for name, x in exported.items()}
     exports = {
-        name: {key: each for key, each in item.items() if isinstance(each, Lifted)}
-        if isinstance(item, dict)
-        else {}
-        for name, item in exported.items()
+        name: {key: each for key, each in items.items() if isinstance(each, Lifted)}
+        for name, items in members.items()
     }
     binaries = [
         outline.rewritten(names, {x for x in outline.exports if Export(number, x) in parts.used})

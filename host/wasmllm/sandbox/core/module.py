@@ -29,8 +29,9 @@ _OLD_MODULES = {
     "sqlite": "fermyon:spin/sqlite",
 }
 _OLD_IMPORTS = {("wasi-outbound-http", "request"): ("fermyon:spin/http", "send-request")}
-_OLD_EXPORTS = {
+_BARE_EXPORTS = {
     "handle-http-request": "fermyon:spin/inbound-http#handle-request",
+    "handle-cron-event": "handle-cron-event#handle-cron-event",
     "_start": "wasi:cli/run@0.2.0#run",
 }
 _ALLOCATORS = ("cabi_realloc", "canonical_abi_realloc")
@@ -58,7 +59,7 @@ def plan_module(content: bytes, linkage: Linkage) -> Plan:
             imports.append(Import(module, name, outline.types[detail], target))
     exports: dict[str, dict[str, Lifted]] = {}
     for export in types:
-        interface, mark, name = _OLD_EXPORTS.get(export.name, export.name).partition("#")
+        interface, mark, name = _BARE_EXPORTS.get(export.name, export.name).partition("#")
         if mark and not interface.startswith("cabi_post_"):
             own = options._replace(post_return=function(f"cabi_post_{export.name}"))
             exports.setdefault(interface, {})[name] = Lifted(
