@@ -93,8 +93,8 @@ def _memory(server: Server) -> Result:
 
 
 @contextmanager
-def serve(directory: Path, variables: Mapping[str, str]) -> Iterator[Server]:
-    command = [*WASMLLM, "up", "--listen=127.0.0.1:0"]
+def serve(directory: Path, variables: Mapping[str, str], *flags: str) -> Iterator[Server]:
+    command = [*WASMLLM, "up", "--listen=127.0.0.1:0", *flags]
     environment = {**os.environ, **variables}
     with subprocess.Popen(
         command, cwd=directory, env=environment, stderr=subprocess.PIPE, text=True
