@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import pickle
 
 import pytest
 
@@ -29,6 +30,12 @@ def test_an_answer_can_be_stored_as_json_and_passed_back(form):
 def test_an_image_lasts_through_json():
     history = [llm.user("What is it?", llm.Image(b"\x89PNG\r\n\x1a\n"))]
     assert received(json.loads(json.dumps(history))) == received(history)
+
+
+def test_a_message_can_be_made_again_from_its_json():
+    history = [llm.user("What?", llm.Image(b"\x89PNG")), llm.Message("assistant", "", [CALL])]
+    again = [llm.Message(**stored) for stored in json.loads(json.dumps(history))]
+    assert received(again) == received(history)
 
 
 def test_openais_messages_are_taken():
@@ -63,3 +70,15 @@ def test_a_message_is_still_a_value():
     assert dataclasses.replace(message, content="No.")["content"] == "No."
     with pytest.raises(TypeError, match="cannot be changed"):
         message["content"] = "Be long."
+
+
+def test_two_messages_are_either_equal_or_not():
+    one, other = llm.Message("user", ["a"]), llm.Message("user", ("a",))
+    assert (one == other, one != other, one != copy.copy(one)) == (False, True, False)
+
+
+def test_a_message_that_was_pickled_before_it_was_a_dict_is_whole():
+    state = {"role": "user", "content": "Hi", "tool_calls": (), "tool_call_id": None}
+    made = b"cwasmllm_sdk.llm._messages\nMessage\n)\x81"
+    message = pickle.loads(made + pickle.dumps(state, 0).removesuffix(b".") + b"b.")
+    assert json.dumps(message) == json.dumps(llm.Message("user", "Hi"))

@@ -16,6 +16,7 @@ _PASSED_OVER = frozenset({"name", "refusal", "annotations"})
 
 
 def as_message(message: object) -> Message:
+    """Its parts and calls may still be dicts, as they are in `Message(**stored)`."""
     if isinstance(message, Message):
         return message
     if not isinstance(message, Mapping) or not {"role"} < message.keys():
@@ -29,18 +30,16 @@ def as_message(message: object) -> Message:
                 "have `tool_calls`, `tool_call_id` and `thought`"
             )
     content, calls = message.get("content"), message.get("tool_calls") or ()
-    if isinstance(content, list | tuple):
-        content = [_part(part) for part in content]
     return Message(
         message["role"],
         "" if content is None and calls else content,  # type: ignore[arg-type]
-        [_call(call) for call in _values.items(calls, "a message's tool_calls")],
+        _values.items(calls, "a message's tool_calls"),
         message.get("tool_call_id"),
         next(filter(None, map(message.get, _THOUGHTS)), ""),
     )
 
 
-def _part(part: Any) -> Any:
+def as_part(part: Any) -> Any:
     match part:
         case {"type": "text", "text": text}:
             return text
@@ -57,7 +56,7 @@ def _part(part: Any) -> Any:
     return part
 
 
-def _call(call: object) -> ToolCall:
+def as_call(call: object) -> ToolCall:
     match call:
         case ToolCall():
             return call

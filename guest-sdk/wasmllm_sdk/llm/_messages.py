@@ -33,7 +33,12 @@ class Message(dict[str, Any]):
     """What the assistant thought first. The model's template may leave it out."""
 
     def __post_init__(self) -> None:
-        dict.update(self, {name: _plain(value) for name, value in vars(self).items()})
+        dict.update(self, {x.name: _plain(getattr(self, x.name)) for x in fields(Message)})
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """For what was pickled before a message was a dict."""
+        vars(self).update(state)
+        Message.__post_init__(self)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), tuple(getattr(self, each.name) for each in fields(self))
@@ -42,6 +47,7 @@ class Message(dict[str, Any]):
         raise TypeError("a Message cannot be changed; change a copy, made with `dict(message)`")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+    __ne__ = object.__ne__  # A dict's own would disagree with the dataclass's `==`.
 
 
 def _plain(value: object) -> object:

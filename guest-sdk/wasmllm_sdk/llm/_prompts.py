@@ -7,7 +7,7 @@ from typing import Literal
 
 from wasmllm_sdk._bindings.imports import llm_types
 from wasmllm_sdk.llm import _values
-from wasmllm_sdk.llm._dicts import as_message
+from wasmllm_sdk.llm._dicts import as_call, as_message, as_part
 from wasmllm_sdk.llm._errors import InvalidInputError
 from wasmllm_sdk.llm._messages import Image, Message, Messages, user
 from wasmllm_sdk.llm._tools import Tools, as_tool
@@ -62,12 +62,12 @@ def _add_message(chat: llm_types.Chat, message: Message) -> None:
     if message.thought:
         chat.add_thought(_values.text(message.thought, "a message's thought"))
     content = message.content
-    for part in content if isinstance(content, list | tuple) else [content]:
+    for part in map(as_part, content) if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Image):
             chat.add_image(base64.b64encode(part.data).decode())
         else:
             chat.add_text(_values.text(part, "a message's content"))
-    for call in message.tool_calls:
+    for call in map(as_call, message.tool_calls):
         chat.add_tool_call(
             llm_types.ToolCall(
                 _values.text(call.id, "a tool call's id"),
