@@ -172,6 +172,36 @@ def test_an_app_has_only_its_source_its_mounts_and_its_own_requirements(flask):
     assert run_in(flask, look) == (files, "Never mounted.\n", None)
 
 
+def test_a_site_at_the_root_does_not_give_away_the_apps_source(flask):
+    def ask(places):
+        from wasmllm_sdk import http
+
+        def status(directory, path):
+            try:
+                return http.FileResponse(directory, path).status
+            except http.HttpError as error:
+                return error.status
+
+        return [status(*place) for place in places]
+
+    mounted = [("/", "templates/hello.html"), ("/0/templates", "hello.html")]
+    carried = [("/", "/0/app.py"), (".", "0/app.py"), ("/", "python/os.py")]
+    assert run_in(flask, ask, mounted + carried) == [200, 200, 404, 404, 404]
+
+
+def test_a_request_through_a_tunnel_goes_to_its_server_and_not_to_the_proxy(flask):
+    def ask(proxy, server):
+        import http.client
+
+        connection = http.client.HTTPConnection(proxy.removeprefix("http://"))
+        connection.set_tunnel(server.removeprefix("http://"))
+        connection.request("GET", "/plain")
+        return connection.getresponse().read()
+
+    with upstream({}) as proxy, upstream(PAGES) as api:
+        assert (run_in(flask, ask, proxy.url, api.url), proxy.requests) == (b"plain", [])
+
+
 def test_a_socket_is_refused_with_an_exception(flask):
     def attempt():
         import socket

@@ -20,6 +20,8 @@ from typing import Any, Self
 
 APP = "/0"
 """Where a build mounts the app's folder. Later, what the manifest mounts is at `/`."""
+DEVICE = -1
+"""Their `st_dev`, which no mounted file has."""
 
 _NEVER_READ = (".pyc", ".pyi", ".so")
 
@@ -116,7 +118,7 @@ class Files:
         else:
             return real(found, **kwargs)
         times = {f"st_{kind}time_ns": 0 for kind in "amc"}
-        return os.stat_result((mode, id(found), 0, 1, 0, 0, size, 0, 0, 0), times)
+        return os.stat_result((mode, id(found), DEVICE, 1, 0, 0, size, 0, 0, 0), times)
 
     def _locate(self, path: Any) -> Any:
         """An entry, or else the path to ask the host for."""

@@ -42,9 +42,12 @@ def adapt_urllib(request: Any) -> None:
 
 
 def _connect(connection: Any, scheme: str) -> None:
-    host = connection.host if connection.host.isascii() else connection.host.encode("idna").decode()
+    host, port = connection.host, connection.port
+    if connection._tunnel_host:  # Or the proxy would get a request that it was only to pass on.
+        host, port = connection._tunnel_host, connection._tunnel_port
+    host = host if host.isascii() else host.encode("idna").decode()
     host = f"[{host}]" if ":" in host else host
-    port = "" if connection.port in (None, connection.default_port) else f":{connection.port}"
+    port = "" if port in (None, connection.default_port) else f":{port}"
     connection.sock = _Socket(f"{scheme}://{host}{port}", connection.timeout)
     connection.is_verified = True  # By the host; urllib3 warns otherwise.
 

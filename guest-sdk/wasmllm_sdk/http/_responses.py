@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from wasmllm_sdk._runtime import files
 from wasmllm_sdk.http._headers import Fields
 from wasmllm_sdk.http._messages import HttpError, Response
 
@@ -78,7 +79,8 @@ class FileResponse(Response):
         try:
             if file.is_dir():
                 file /= "index.html"
-            found = ".." not in parts and file.is_file()
+            # The app's own source lies under `/` too, where a site is often mounted.
+            found = ".." not in parts and file.is_file() and file.stat().st_dev != files.DEVICE
         except OSError:
             found = False
         if not found:
