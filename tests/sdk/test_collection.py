@@ -127,6 +127,22 @@ def test_a_query_is_never_syntax(notes, query):
     assert notes.delete(["'; --\"", "absent"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("Ann's", ["Ann wrote"]),
+        ("l\u2019avion", ["un avion"]),
+        ("refund/avion,ann", ["Ann wrote", "un avion"]),
+        ("ERR-34-12", ["ERR-34-12", "ERR-12-34"]),
+        ("हिन्दी?", ["हिन्दी भाषा"]),
+    ],
+)
+def test_a_query_is_split_at_punctuation_as_a_text_is(notes, query, found):
+    texts = ["Ann wrote", "un avion", "ERR-12-34", "ERR-34-12", "हिन्दी भाषा", "ह"]
+    notes.add(Entry(text, text) for text in texts)
+    assert ids(notes.search(query, mode="keyword")) == found
+
+
 def test_only_new_texts_are_embedded(notes, embedded):
     notes.add([Entry("a", "one"), Entry("b", "two"), Entry("c", "three")])
     embedded.clear()
@@ -202,6 +218,7 @@ def test_a_write_that_fails_changes_nothing(database, notes):
         (lambda notes: notes.search("a", where={"a": [1]}), r"use `\$in`"),
         (lambda notes: notes.search("a", where={"a": None}), "not with NoneType"),
         (lambda notes: notes.search("a", where={"a": {"$like": 1}}), "is none of"),
+        (lambda notes: notes.count(where={"a": {"$eq": {"$ne": ""}}}), "not with dict"),
         (lambda notes: notes.search("a", where=[]), "must be a dict"),
         (lambda notes: Collection(None, "a; DROP", model="m"), "cannot name"),
     ],

@@ -27,6 +27,7 @@ SEARCHES = [
     ["days", {"where": {"$or": [{"year": {"$gt": 2022}}, {"open": True}]}}],
     ["days", {"where": {"tags": {"$in": ["b"], "$nin": ["a"]}, "team": {"$ne": "billing"}}}],
     ["note", {"where": {"$and": [{"n": {"$gte": 3, "$lt": 6}}, {"n": {"$lte": 4}}]}}],
+    ["card\u2019s refunds/number-7", {"mode": "keyword", "limit": 3}],
 ]
 
 

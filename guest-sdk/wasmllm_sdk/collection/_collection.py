@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
@@ -16,6 +17,9 @@ from wasmllm_sdk.sqlite import Connection
 _MODES = ("hybrid", "vector", "keyword")
 _MOST_MATCHES = 1000
 _MOST_WORDS = 64
+_LONGEST_PHRASE = 8
+_WORD = re.compile(r"[^\0-/:-@[-`{-\xa9\xab\xbb\xbf\u2000-\u206f\u3000-\u3003\uff0c]+")
+"""Between spaces and the usual punctuation, so never with a quote in it."""
 _FUSION_OFFSET = 60
 """Reciprocal rank fusion's usual constant: it keeps one first place from outweighing the rest."""
 
@@ -124,11 +128,10 @@ class Collection:
         return {row["rowid"]: _similarity(row["distance"]) for row in rows}
 
     def _by_keyword(self, query: str, chosen: Condition | None, depth: int) -> dict[int, float]:
-        words = list(dict.fromkeys(query.replace("\0", " ").split()))[:_MOST_WORDS]
-        if not words:
+        if not (words := _keywords(query)):
             return {}
         # In quotes, nothing that a user types is FTS5's syntax.
-        any_word = " OR ".join('"' + word.replace('"', '""') + '"' for word in words)
+        any_word = " OR ".join(f'"{word}"' for word in words)
         # Without the plus, FTS5 would run the whole query again for each number.
         among, table = self._numbers("+rowid", chosen), f"{self._prefix}_words"
         rows = self._execute(
@@ -157,6 +160,14 @@ class Collection:
             for row in rows
         }
         return [found[number] for number in scores]
+
+
+def _keywords(query: str) -> list[str]:
+    """Words that punctuation joins, as in `ERR-12-34`, count alone and as a phrase."""
+    words = []
+    for parts in filter(None, map(_WORD.findall, query.split())):
+        words += [*parts, " ".join(parts[:_LONGEST_PHRASE])]
+    return list(dict.fromkeys(words))[:_MOST_WORDS]
 
 
 def _similarity(distance: float | None) -> float:

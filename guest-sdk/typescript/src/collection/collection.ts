@@ -33,6 +33,9 @@ type Stored = { number: number; id: string; text: string; metadata: string };
 const MODES = ["hybrid", "vector", "keyword"];
 const MOST_MATCHES = 1000;
 const MOST_WORDS = 64;
+const LONGEST_PHRASE = 8;
+/** Between spaces and the usual punctuation, so never with a quote in it. */
+const WORD = /[^\0-/:-@[-`{-\xa9\xab\xbb\xbf\u2000-\u206f\u3000-\u3003\uff0c]+/g;
 /** Reciprocal rank fusion's usual constant: it keeps one first place from outweighing the rest. */
 const FUSION_OFFSET = 60;
 
@@ -156,10 +159,10 @@ export class Collection {
   }
 
   #byKeyword(query: string, chosen: Condition | undefined, depth: number): Scores {
-    const words = [...new Set(query.match(/[^\s\0]+/g))].slice(0, MOST_WORDS);
+    const words = keywords(query);
     if (!words.length) return new Map();
     // In quotes, nothing that a user types is FTS5's syntax.
-    const anyWord = words.map((word) => `"${word.replaceAll('"', '""')}"`).join(" OR ");
+    const anyWord = words.map((word) => `"${word}"`).join(" OR ");
     // Without the plus, FTS5 would run the whole query again for each number.
     const [among, table] = [this.#among("+rowid", chosen), `${this.#tables.prefix}_words`];
     const rows = this.#tables.execute<{ rowid: number; cost: number }>(
@@ -184,6 +187,15 @@ export class Collection {
       return { ...entryOf(row), score, similarity: vector && similarity(row.distance) };
     });
   }
+}
+
+/** Words that punctuation joins, as in `ERR-12-34`, count alone and as a phrase. */
+function keywords(query: string): string[] {
+  const words = query.split(/\s+/).flatMap((joined) => {
+    const parts = joined.match(WORD);
+    return parts ? [...parts, parts.slice(0, LONGEST_PHRASE).join(" ")] : [];
+  });
+  return [...new Set(words)].slice(0, MOST_WORDS);
 }
 
 function entryOf({ id, text, metadata }: Stored): Required<Entry> {
