@@ -1,5 +1,6 @@
 """What an app imports, where its packages come from, and which of them are native."""
 
+import os
 import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from wasmllm.building import native
-from wasmllm.building.requirements import install_requirements
+from wasmllm.building.requirements import install_requirements, requirements_of
 from wasmllm.building.source import read_source
 from wasmllm.errors import ComponentError
 
@@ -49,37 +50,107 @@ def test_an_apps_imports_are_followed_through_its_own_files(tmp_path):
     source = read_source(tmp_path / "app.py")
     assert (source.world, source.own_modules) == ("http", {"app", "routes", "plugins"})
     assert source.packages == ["flask", "jinja2", "ujson"]
-    assert source.required == {"wasmllm_sdk", "wasmllm_sdk.http", "importlib", "flask"}
+    assert source.required == {"flask"}
     assert "asyncio" in source.libraries
 
 
-def test_requirements_are_installed_once_for_each_content(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("later", "required"), [("", set()), ("import again", {"numpy"})])
+def test_what_an_optional_module_imports_is_optional(tmp_path, later, required):
+    app = f"try: import plots\nexcept ImportError: pass\n{later}"
+    write(tmp_path, {"app.py": app, "plots.py": "import numpy", "again.py": "import plots"})
+    assert read_source(tmp_path / "app.py").required == required
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WASMLLM_CACHE_DIR", str(tmp_path / "cache"))
-    (folder := tmp_path / "my äpp").mkdir()
-    assert install_requirements(folder) is None
+    return tmp_path / "cache/requirements"
+
+
+def packages_for(folder, app, listed):
+    write(folder, {"app.py": app, "requirements.txt": listed})
+    return requirements_of(read_source(folder / "app.py"))
+
+
+def test_requirements_are_installed_once_for_each_content(tmp_path, cache, monkeypatch):
+    folder = tmp_path / "my äpp"
+    write(folder, {"app.py": "import own", "more.txt": "\ufeff./own-1-py3-none-any.whl"})
+    assert requirements_of(read_source(folder / "app.py")) is None
     listed = "--no-index\r\n-r more.txt  # ours\r\n".encode("utf-16")
-    write(folder, {"requirements.txt": listed, "more.txt": "\ufeff./own-1-py3-none-any.whl"})
     write_wheel(folder, "own", {"__init__.py": "first"})
-    first = install_requirements(folder)
+    first = packages_for(folder, "import own", listed)
     assert (first / "own/__init__.py").read_text() == "first"
+    carried = [file.read_bytes() for file in first.rglob("*") if file.is_file()]
+    assert tmp_path.name.encode() not in b"".join(carried)
     with monkeypatch.context() as without_pip:
         without_pip.delattr("subprocess.run")
-        assert install_requirements(folder) == first
+        os.utime(first, (0, 0))
+        assert (packages_for(folder, "import own", listed), first.is_dir()) == (first, True)
 
+    os.utime(first, (0, 0))
     write_wheel(folder, "own", {"__init__.py": "second"})
-    assert (install_requirements(folder) / "own/__init__.py").read_text() == "second"
+    assert (packages_for(folder, "import own", listed) / "own/__init__.py").read_text() == "second"
+    assert [path for path in cache.glob(f"{first.name}*") if path.is_dir()] == []
 
 
 @pytest.mark.parametrize(
-    ("listed", "said"),
-    [("--no-index\nabsent", "(?s)needs a wheel.*absent"), ("flask\nwasmllm>=0.1", "take it out")],
+    ("line", "edited"),
+    [
+        ("./own[extra]", "own/templates/page.html"),
+        ("./a.whl ; python_version > '3'", "a.whl"),
+        ("./a.whl \\\n --hash=sha256:00", "a.whl"),
+        ("own @ {folder}/a.whl", "a.whl"),
+        ("-f wheels\nown", "wheels/a.whl"),
+        ("-r lists/more.txt", "a.whl"),
+    ],
 )
-def test_requirements_that_cannot_be_met_leave_nothing(tmp_path, monkeypatch, listed, said):
-    monkeypatch.setenv("WASMLLM_CACHE_DIR", str(tmp_path / "cache"))
-    write(tmp_path, {"requirements.txt": listed})
-    with pytest.raises(ComponentError, match=said):
-        install_requirements(tmp_path)
-    assert not [path for path in tmp_path.glob("cache/requirements/*") if path.is_dir()]
+def test_an_edit_to_what_a_line_names_is_noticed(tmp_path, cache, monkeypatch, line, edited):
+    monkeypatch.setattr("wasmllm.building.requirements._install", lambda _, to: to.mkdir())
+    folder, found = tmp_path / "my äpp", []
+    write(folder, {"requirements.txt": line.format(folder=folder.as_uri())})
+    for content, left_by_pip in [("first", "a"), ("first", "b"), ("second", "b")]:
+        write(folder, {"lists/more.txt": "./a.whl", edited: content, "own/build/x.py": left_by_pip})
+        found.append(install_requirements(folder / "requirements.txt"))
+    assert found[0] == found[1] != found[2]
+
+
+def test_requirements_that_cannot_be_met_leave_nothing(tmp_path, cache):
+    with pytest.raises(ComponentError, match=r"(?s)needs a wheel.*absent"):
+        packages_for(tmp_path, "import jinja2", "--no-index\nabsent")
+    assert not [path for path in cache.iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(
+    ("app", "listed"),
+    [
+        ("import json, wasmllm_sdk", "pytest\nnumpy"),
+        ("import jinja2", "spin-sdk == 3.4.1\ncomponentize-py == 0.17.2"),
+        ("import jinja2", "jinja2\nwasmllm[ray]>=0.1"),
+        ("import jinja2", "-e ../.."),
+    ],
+)
+def test_a_list_of_a_developers_tools_is_not_installed(tmp_path, monkeypatch, app, listed):
+    monkeypatch.delattr("subprocess.run")
+    assert packages_for(tmp_path, app, listed) is None
+
+
+@pytest.mark.parametrize(
+    ("app", "listed", "warning"),
+    [
+        ("import jinja2", "./tool-1-py3-none-any.whl", "imports jinja2, which it lacks"),
+        ("import jinja2", "./jinja2-1-py3-none-any.whl\n./fast-1-py3-none-any.whl", "native code"),
+        ("import jinja2", "jinja2", "pip cannot fetch"),
+        ("import jinja2, tool", "./tool-1-py3-none-any.whl", None),
+    ],
+)
+def test_the_environment_stands_in_only_if_it_has_all(
+    tmp_path, cache, caplog, app, listed, warning
+):
+    for name in ("tool", "jinja2"):
+        write_wheel(tmp_path, name, {"__init__.py": ""})
+    write_wheel(tmp_path, "fast", {"__init__.py": "from . import _fast", COMPILED: b"\x7fELF"})
+    packages = packages_for(tmp_path, app, f"--no-index\n{listed}")
+    assert (packages is None and warning in caplog.text) if warning else packages.is_dir()
 
 
 @pytest.mark.parametrize(

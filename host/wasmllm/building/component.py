@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wasmllm.building import native
-from wasmllm.building.requirements import install_requirements
+from wasmllm.building.requirements import requirements_of
 from wasmllm.building.source import SDK, Source, read_source, top_level
 from wasmllm.errors import ComponentError
 
@@ -47,15 +47,14 @@ def build_guest(source: Path, output: Path, world: str | None = None) -> None:
     app = read_source(source)
     if output.is_dir() or output.resolve() == source.resolve():
         raise ComponentError(f"cannot write the component over {output}; name a .wasm file")
-    recipe = Recipe(world or app.world, sorted(app.libraries), install_requirements(app.folder))
+    recipe = Recipe(world or app.world, sorted(app.libraries), requirements_of(app))
     componentize(app, recipe, output)
 
 
 def componentize(app: Source, recipe: Recipe, output: Path, *, as_base: bool = False) -> None:
     """A base, for drafts, is built without the app."""
-    required = [name for name in app.required if top_level(name) in app.packages]
     refusal = recipe.requirements and native.among_requirements(recipe.requirements)
-    refusal = refusal or native.among_imports(recipe.packages, required)
+    refusal = refusal or native.among_imports(recipe.packages, app.required)
     if refusal:
         raise ComponentError(f"cannot build {app.path}: {refusal}")
     try:

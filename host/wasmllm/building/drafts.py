@@ -9,7 +9,6 @@ import io
 import os
 import shlex
 import tempfile
-import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -20,7 +19,8 @@ import msgspec
 from filelock import FileLock
 
 from wasmllm.building.component import Recipe, componentize, failure, sdk_directory
-from wasmllm.building.requirements import install_requirements
+from wasmllm.building.eviction import evict_unused
+from wasmllm.building.requirements import requirements_of
 from wasmllm.building.source import Source, read_source
 from wasmllm.capabilities import Grants, system
 from wasmllm.config.limits import Limits
@@ -41,7 +41,6 @@ _VERSION = 1
 _MOUNTED_AT = "/.wasmllm-draft.zip"
 _TRIAL = "WASMLLM_DRAFT_TRIAL"
 _TRIAL_SECONDS = 60
-_KEPT_SECONDS = 7 * 24 * 3600
 _USUAL_LIBRARIES = ("asyncio", "_strptime", "logging", "urllib.request", "uuid", "zoneinfo")
 """Any other part of the standard library is compiled by each request that imports it."""
 _SDK_MODULES = ("http", "http._asgi", "key_value", "sqlite", "variables")
@@ -61,7 +60,7 @@ def draft(component: Component, directory: Path) -> Component | None:
         cache = cache_directory("drafts")
         if (archive := _archive(app, cache)) is None:
             return None
-        requirements = install_requirements(app.folder)
+        requirements = requirements_of(app)
         preloaded = {*app.libraries, *_USUAL_LIBRARIES}
         preloaded.update(f"wasmllm_sdk.{name}" for name in _SDK_MODULES)
         recipe = Recipe(app.world, sorted(preloaded), requirements)
@@ -144,15 +143,8 @@ def _base(app: Source, recipe: Recipe, cache: Path) -> Path:
         if not base.exists():
             componentize(app, recipe, base, as_base=True)
         base.touch()
-    _evict(cache)
+    evict_unused(cache)
     return base
-
-
-def _evict(cache: Path) -> None:
-    for file in cache.iterdir():
-        with suppress(OSError):
-            if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                file.unlink()
 
 
 def _try_importing(base: Path, archive: Path) -> str | None:

@@ -10,6 +10,7 @@ from wasmllm.errors import ComponentError
 
 SDK = "wasmllm_sdk"
 
+_BUILT_IN = sys.stdlib_module_names | {SDK}
 _IMPORTERS = ("import_module", "__import__")
 _HIDDEN_IMPORTS = {"strptime": "_strptime"}
 """Functions that import a large module when they are first called."""
@@ -25,7 +26,7 @@ class Source:
     libraries: frozenset[str]
     """The full names of all else that those import. Some name an attribute, and no module."""
     required: frozenset[str]
-    """Those of them that are imported whatever happens."""
+    """Those of them that are in `packages`, and are imported whatever happens."""
 
     @property
     def folder(self) -> Path:
@@ -34,7 +35,7 @@ class Source:
     @property
     def packages(self) -> list[str]:
         """The top-level names of the libraries that come with neither Python nor the SDK."""
-        return sorted({top_level(x) for x in self.libraries} - {*sys.stdlib_module_names, SDK})
+        return sorted({top_level(x) for x in self.libraries} - _BUILT_IN)
 
 
 def top_level(module: str) -> str:
@@ -46,25 +47,25 @@ def read_source(path: Path) -> Source:
         raise ComponentError(f"there is no file {path}; check the path")
     if path.suffix != ".py":
         raise ComponentError(f"{path} is not a Python file; name the app's .py file")
-    if "." in path.stem or path.stem in {*sys.stdlib_module_names, SDK}:
+    if "." in path.stem or path.stem in _BUILT_IN:
         raise ComponentError(
             f"Python cannot import {path.name} under that name; rename it, to app.py for example"
         )
-    own, libraries, required = {path.stem}, set(), set()
-    unread = [path]
+    own, libraries, required = {path.stem: True}, set(), set()
+    unread = [(path, True)]
     while unread:
-        file = unread.pop()
-        # A package's file may be one that nothing imports, such as a test.
-        is_reached = file.parent == path.parent or file.name == "__init__.py"
+        file, is_reached = unread.pop()
         for name, is_certain in _imports(parse(file), is_reached):
-            if (top := top_level(name)) in own:
+            if (top := top_level(name)) in own and own[top] >= is_certain:
                 continue
             if files := _own_files(path.parent, top):
-                own.add(top)
-                unread += files
+                own[top] = is_certain
+                # A package's file may be one that nothing imports, such as a test.
+                first = path.with_name(f"{top}.py"), path.with_name(top) / "__init__.py"
+                unread += [(each, is_certain and each in first) for each in files]
             else:
                 libraries.add(name)
-                required.update([name] if is_certain else [])
+                required.update([name] if is_certain and top not in _BUILT_IN else [])
     imported = [name for name, _ in _imports(parse(path), True)]
     worlds = (x for x in ("cron", "http") if any(y.startswith(f"{SDK}.{x}") for y in imported))
     world = next(worlds, "command")
@@ -95,7 +96,7 @@ def _parsed(content: bytes) -> ast.Module | None:
 
 
 def _own_files(folder: Path, name: str) -> list[Path]:
-    if name in (*sys.stdlib_module_names, SDK) or not name.isidentifier():
+    if name in _BUILT_IN or not name.isidentifier():
         return []
     package, module = folder / name, folder / f"{name}.py"
     if module.is_file() and not (package / "__init__.py").is_file():
