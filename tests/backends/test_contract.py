@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support import wat
 from tests.support.adapters import write_adapter
 from tests.support.engines import request as generation
 from tests.support.scripts import write_config
@@ -44,6 +45,8 @@ from wasmllm.inference import (
     Tokens,
     Tool,
 )
+from wasmllm.sandbox import Guest, Sandbox, Trap
+from wasmllm.sandbox.command import RUN
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
@@ -83,6 +86,7 @@ def subjects(tmp_path_factory):
         if name == "local":
             return write_config(directory, models, TENANTS)
         if name == "ray":
+            Sandbox().close()  # As in a host, wasmtime's signal handlers are there before Ray.
             two = {**models["chat"], "ray.min_replicas": 2, "ray.num_cpus": 0.1}
             compute = 'llm_compute.type = "ray"\nllm_compute.num_cpus = 0.1\n'
             return write_config(directory, {**models, "chat": two}, compute + TENANTS)
@@ -328,6 +332,16 @@ def test_an_unchanged_guest_in_a_second_host_shares_the_replicas(cluster, local_
     before = set(workers())
     assert run_guest(GUEST, config, "chat", "embedder").stdout == local_output
     assert before <= set(workers())
+
+
+def test_a_guest_that_traps_beside_ray_does_not_end_the_host(cluster, tmp_path):
+    component = wat.write_component(tmp_path / "trap.wasm", wat.command("unreachable"))
+    with (
+        Sandbox() as sandbox,
+        sandbox.load(component, []).instantiate(Guest("trap")) as instance,
+        pytest.raises(Trap, match="crashed"),
+    ):
+        instance.call(*RUN)
 
 
 def test_the_private_cluster_is_all_on_loopback(cluster):

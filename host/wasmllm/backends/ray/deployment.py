@@ -1,18 +1,20 @@
 """One model as a Ray Serve application."""
 
 import contextlib
+import faulthandler
 import hashlib
 import importlib.metadata
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 from urllib.parse import quote
 
 import msgspec
 import ray
 from ray import serve
-from ray._private import auto_init_hook
+from ray._private import auto_init_hook, ray_constants
 from ray.exceptions import RayActorError, RayError
 from ray.experimental import internal_kv
 from ray.serve.exceptions import BackPressureError, RayServeException, ReplicaUnavailableError
@@ -40,12 +42,22 @@ def connection(address: str | None) -> Iterator[None]:
         if address is not None:
             # Or Serve's threads, which outlive the connection, start a cluster with Ray's defaults.
             auto_init_hook.enable_auto_connect = False
-            ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
+            _connect(address)
             stack.callback(ray.shutdown)
             logging.getLogger("ray.serve").setLevel(logging.ERROR)
         # Requests go by handle. A Serve that is already running keeps its own options.
         serve.start(proxy_location="Disabled")
         yield
+
+
+def _connect(address: str) -> None:
+    """Wasmtime catches a guest's trap as a signal. Under either of the two handlers that Ray would
+    put in its place, that trap would end the host."""
+    with (
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        mock.patch.object(faulthandler, "enable"),
+    ):
+        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
 
 
 class ServedModel:
