@@ -43,7 +43,7 @@ def run_together(runner, sequences, chunks=(19, 1, 1, 7, 1, 3), attachments=None
                 steps.append(Step(index, chunk, start, pages[index], len(chunk), *extras))
         if not steps:
             return [np.array(rows) for rows in logits]
-        rows = iter(runner.forward(steps).copy())
+        rows = iter(np.array(runner.forward(steps)))
         for step in steps:
             logits[step.sequence] += itertools.islice(rows, step.logits)
 
@@ -53,7 +53,8 @@ def greedy(model, prompt, limit):
     model.runner.reserve(len(pages))
     tokens, start, generated = prompt.tokens, 0, []
     while len(generated) < limit and model.end_tokens.isdisjoint(generated):
-        [logits] = model.runner.forward([Step(0, tokens, start, pages, 1, prompt.attachment)])
+        step = Step(0, tokens, start, pages, 1, prompt.attachment)
+        [logits] = np.array(model.runner.forward([step]))
         tokens, start = [int(logits.argmax())], start + len(tokens)
         generated += tokens
     return generated

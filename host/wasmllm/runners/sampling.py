@@ -58,7 +58,7 @@ def best_tokens(logits: Logits, count: int) -> Ids:
 def log_normaliser(logits: Logits) -> float:
     """What to subtract from a logit to get its log-probability."""
     peak = logits.max()
-    _require_finite(peak)
+    require_finite(peak)
     weights = logits - peak
     return float(peak) + math.log(np.exp(weights, out=weights).sum())
 
@@ -66,12 +66,7 @@ def log_normaliser(logits: Logits) -> float:
 def _sample(logits: Logits, sampling: Sampling) -> int:
     _adjust(logits, sampling)
     token = int(logits.argmax())
-    if (peak := logits[token]) == -math.inf:
-        raise InferenceError(
-            ErrorKind.INVALID_INPUT,
-            "the constraint, banned words and logit bias together allow no token; loosen one",
-        )
-    _require_finite(peak)
+    require_a_choice(peak := logits[token])
     if sampling.draw is None:
         return token
     ids, weights = _shortlist(logits, peak, sampling.options)
@@ -102,7 +97,7 @@ def _adjust(logits: Logits, sampling: Sampling) -> None:
 def _shortlist(logits: Logits, peak: np.float32, options: Options) -> tuple[Ids | None, Logits]:
     """The tokens left by top-k, top-p and min-p, in that order, with unnormalised weights."""
     ids = best_tokens(logits, options.top_k) if options.top_k else None
-    scale = np.float32(min(1 / options.temperature, _LARGEST))
+    scale = np.float32(inverse_temperature(options))
     with np.errstate(over="ignore"):
         weights: Logits = np.exp(((logits if ids is None else logits[ids]) - peak) * scale)
     if options.top_p < 1:
@@ -125,7 +120,20 @@ def _nucleus(weights: Logits, share: float) -> Ids:
     return ids[: cumulative.searchsorted(target) + 1]
 
 
-def _require_finite(peak: np.float32) -> None:
+def inverse_temperature(options: Options) -> float:
+    return min(1 / options.temperature, _LARGEST)
+
+
+def require_a_choice(peak: float | np.float32) -> None:
+    if peak == -math.inf:
+        raise InferenceError(
+            ErrorKind.INVALID_INPUT,
+            "the constraint, banned words and logit bias together allow no token; loosen one",
+        )
+    require_finite(peak)
+
+
+def require_finite(peak: float | np.float32) -> None:
     if not math.isfinite(peak):
         raise InferenceError(
             ErrorKind.RUNTIME,

@@ -8,7 +8,8 @@ from wasmllm.runners.protocol import EncoderRunner, Runner
 from wasmllm.runners.torch.checkpoint import class_config, load_module
 from wasmllm.runners.torch.decoder import Decoder
 from wasmllm.runners.torch.encoder import TorchEncoder
-from wasmllm.runners.torch.paged import PagedRunner
+from wasmllm.runners.torch.fused import cuda_runner
+from wasmllm.runners.torch.paged import PagedRunner, takes_fast_path
 from wasmllm.runners.torch.recurrent import RecurrentRunner
 from wasmllm.runners.torch.sequence_to_sequence import EncoderDecoder
 from wasmllm.runners.torch.vision import VISION_TYPES, ImageReader, VisionDecoder
@@ -29,7 +30,8 @@ def load_generator(
         decoder = VisionDecoder(module, reader) if reader else kind(module)
         if not decoder.only_attention:
             return RecurrentRunner(decoder), reader
-        return PagedRunner(decoder, torch.float16 if choice.kv_cache_dtype else None), reader
+        paged = cuda_runner if takes_fast_path(decoder.device) else PagedRunner
+        return paged(decoder, torch.float16 if choice.kv_cache_dtype else None), reader
     except Exception as error:  # Whatever the architecture's own code raises.
         raise ModelError(
             f"{directory.path} does not run as {choice} ({one_line(error)}); check its "

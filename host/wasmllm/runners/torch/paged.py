@@ -5,22 +5,31 @@ gathers every sequence into one left-padded batch. That needs no help from the a
 attention code, so ALiBi, sliding windows and encoder-decoders all work unchanged.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from transformers import cache_utils
 
 from wasmllm.runners import sampling
-from wasmllm.runners.protocol import PAGE_SIZE, Runner, Step
+from wasmllm.runners.protocol import PAGE_SIZE, Adapters, Pick, Picked, Runner, Step
+from wasmllm.runners.torch import sampling as device_sampling
 from wasmllm.runners.torch.decoder import Decoder, end_of, wanted_rows
 
 FREE_PADDING_TOKENS = 32
 FREE_PADDING_SLOTS = 2048
 """So much padding costs less than another pass over the weights."""
+
+FAST_PATH_VARIABLE = "WASMLLM_FUSED_GPU"
+
+
+def takes_fast_path(device: torch.device) -> bool:
+    """Only on request, since that path has not yet run on a GPU."""
+    return device.type == "cuda" and os.environ.get(FAST_PATH_VARIABLE) == "1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +54,17 @@ class _Slots:
     def exchange(self, states: torch.Tensor, plan: _Plan) -> torch.Tensor:
         """Store [steps, heads, tokens, size], and return [steps, heads, width, size]."""
         rows = states.transpose(1, 2).flatten(0, 1)[plan.new].to(self._dtype)
-        data = self._holding(plan.capacity, rows)
+        data = self.holding(plan.capacity, rows)
         data[plan.written] = rows
         gathered = data.index_select(0, plan.read.flatten())
         return gathered.view(*plan.read.shape, *data.shape[1:]).transpose(1, 2).to(states.dtype)
 
     def copy(self, source: slice, target: slice, capacity: int) -> None:
         if self._data is not None:
-            data = self._holding(capacity, self._data)
+            data = self.holding(capacity, self._data)
             data[target] = data[source]
 
-    def _holding(self, capacity: int, like: torch.Tensor) -> torch.Tensor:
+    def holding(self, capacity: int, like: torch.Tensor) -> torch.Tensor:
         if self._data is None or len(self._data) < capacity:
             grown = like.new_empty((capacity, *like.shape[1:]))
             if self._data is not None:
@@ -85,13 +94,12 @@ class _PagedLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 class PagedRunner(Runner):
     pages_hold_all_state = True
     batch_invariant = False
-    pick = staticmethod(sampling.pick)
 
     def __init__(self, decoder: Decoder, kv_dtype: torch.dtype | None) -> None:
         kv_dtype = kv_dtype or decoder.dtype
         self.page_bytes = PAGE_SIZE * decoder.values_per_token * kv_dtype.itemsize
         self.vocabulary_size, self.free_memory = decoder.vocabulary_size, decoder.free_memory
-        self.adapters = decoder.adapters
+        self.adapters: Adapters = decoder.adapters
         self._decoder = decoder
         self._layers = [(_Slots(kv_dtype), _Slots(kv_dtype)) for _ in range(decoder.layers)]
         self._reserved_pages = 0
@@ -101,13 +109,24 @@ class PagedRunner(Runner):
         self._reserved_pages = pages
 
     @torch.inference_mode()
-    def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:
+    def forward(self, steps: Sequence[Step]) -> ArrayLike:
+        logits = self._logits(steps)
+        if takes_fast_path(logits.device):
+            return device_sampling.DeviceLogits(logits)
+        return logits.cpu().numpy()
+
+    def pick(self, logits: Any, picks: Sequence[Pick], /) -> list[Picked | Exception]:
+        if isinstance(logits, device_sampling.DeviceLogits):
+            return device_sampling.pick(logits.rows, picks)
+        return sampling.pick(logits, picks)
+
+    def _logits(self, steps: Sequence[Step]) -> torch.Tensor:
         results: dict[int, torch.Tensor] = {}
         for group in self._groups(steps):
             batch = [steps[index] for index in group]
             logits, _ = self._decoder.run(batch, self._cache(batch))
             results |= dict(zip(group, map(wanted_rows, logits, batch), strict=True))
-        return torch.cat([results[index] for index in range(len(steps))]).cpu().numpy()
+        return torch.cat([results[index] for index in range(len(steps))])
 
     @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
