@@ -69,9 +69,9 @@ def test_a_lone_tenant_has_every_core_and_its_guests_have_equal_parts():
     machine = Machine(4)
     machine.start(tenant("a"), 190)
     assert machine.cores() == pytest.approx({"a": 4})
-    slices = machine.run(475)
+    slices = machine.run(1900)
     assert len(slices) == 190
-    assert set(slices.values()) <= {9, 10, 11}
+    assert all(35 <= count <= 45 for count in slices.values())
 
 
 def test_what_one_tenant_cannot_use_goes_to_the_other():
@@ -86,7 +86,7 @@ def test_a_lone_tenants_small_requests_never_queue():
     machine.start(tenant("a"), 64)
     machine.run(round(LIGHT_SECONDS / SLICE_SECONDS) - 1)
     assert len(machine.running()) == 64
-    assert not machine.processor.is_contended
+    assert not machine.processor.is_shared
 
 
 def test_a_newcomer_runs_at_once_and_another_makes_room_at_the_next_tick():
@@ -179,7 +179,7 @@ def test_no_core_idles_and_no_wake_is_lost_whatever_guests_do(seed):
         assert sum(not each.is_loose for each in machine.running()) <= 4
     for turn in wanting + resting:
         processor.leave(turn)
-    assert not processor.is_contended
+    assert not processor._running + processor._waiting + processor._loose
     assert not processor._present
 
 

@@ -16,7 +16,9 @@ from weakref import WeakKeyDictionary
 from wasmllm.ledger import Ledger
 
 SLICE_SECONDS = 0.01
-"""How long a turn lasts when others want one."""
+"""How long a turn lasts beside another tenant."""
+LONE_SLICE_SECONDS = 0.05
+"""Each change of turns idles a core for a moment, which a lone tenant should not notice."""
 LIGHT_SECONDS = 0.05
 """A lone tenant's guest runs for this long beside the turns, so small requests never queue."""
 _LIGHT_DUTY = 0.05
@@ -71,13 +73,8 @@ class Processor:
         self._order = itertools.count()
 
     @property
-    def is_contended(self) -> bool:
-        """Whether guests should `offer` their turns at every slice."""
-        return bool(self._waiting) or self.is_shared
-
-    @property
     def is_shared(self) -> bool:
-        """Whether a guest computes in a host that its tenant does not have to itself."""
+        """Whether a guest computes beside another tenant, and so should `offer` at every slice."""
         return bool(self._running) and self._has_company(self._clock())
 
     def join(self, ledger: Ledger, wake: Callable[[], object]) -> Turn:
@@ -110,7 +107,9 @@ class Processor:
     def offer(self, turn: Turn) -> None:
         """For a guest that can pause here. Afterwards it `may_run` on, or is woken when it may."""
         now = self._clock()
-        if not turn.may_run or now - turn.since < SLICE_SECONDS / 2:
+        # A turn begins just after a tick, so at the next it is a little short of its length.
+        length = SLICE_SECONDS if self._has_company(now) else LONE_SLICE_SECONDS
+        if not turn.may_run or now - turn.since < 0.75 * length:
             return
         with self._lock:
             was_loose = turn.is_loose
@@ -159,7 +158,7 @@ class Processor:
         tenant = turn.tenant
         if not tenant.line:
             tenant.used = max(tenant.used, self._floor)
-        turn.used = max(turn.used, tenant.each - SLICE_SECONDS)
+        turn.used = max(turn.used, tenant.each - LONE_SLICE_SECONDS)
         heapq.heappush(tenant.line, (turn.used, next(self._order), turn))
         self._waiting += 1
 

@@ -107,7 +107,7 @@ class Sandbox:
 
     def _tick(self) -> None:
         processor, usual, is_hurried = self.processor, sys.getswitchinterval(), False
-        while not self._closed.wait(SLICE_SECONDS if processor.is_contended else EPOCH_SECONDS):
+        while not self._closed.wait(SLICE_SECONDS if is_hurried else EPOCH_SECONDS):
             if is_hurried != processor.is_shared:
                 is_hurried = not is_hurried
                 sys.setswitchinterval(_SWITCH_SECONDS if is_hurried else usual)
