@@ -16,6 +16,10 @@ class ComponentError(WasmllmError):
     """A guest could not be built, loaded or run."""
 
 
+class LimitExceeded(ComponentError):
+    """A guest asked for more than `[limits]` allows."""
+
+
 class ModelError(WasmllmError):
     """A model directory is missing, incomplete or cannot be run as configured."""
 

@@ -1,5 +1,6 @@
 """What each tenant holds of the host, and the limits on it. Any thread may use all of it."""
 
+import functools
 import math
 import threading
 import time
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from wasmllm.config.runtime import RuntimeConfig
 from wasmllm.config.tenants import TenantSettings
-from wasmllm.errors import ErrorKind, InferenceError
+from wasmllm.errors import ErrorKind, InferenceError, LimitExceeded
 
 RETRY_SECONDS = 1.0
 """When to come back, for a caller that found every place taken."""
@@ -34,6 +35,15 @@ class Account:
         self._within = within
         # The collector may close a charge on a thread that holds the lock.
         self._lock: threading.RLock = within._lock if within else threading.RLock()
+
+    @property
+    def is_limited(self) -> bool:
+        return self._limit < math.inf
+
+    @property
+    def spare(self) -> float:
+        """How much more it would take."""
+        return min(self._limit - self.held, self._within.spare if self._within else math.inf)
 
     def add(self, amount: int) -> None:
         with self._lock:
@@ -96,12 +106,22 @@ class Ledger:
     """One tenant's accounts. Its tokens are a bucket of a minute's worth, which refills evenly."""
 
     def __init__(
-        self, tenant: str, settings: TenantSettings, clock: Callable[[], float] = time.monotonic
+        self,
+        tenant: str,
+        settings: TenantSettings,
+        clock: Callable[[], float] = time.monotonic,
+        memory_mib: int | None = None,
     ) -> None:
         self.tenant, self.weight = tenant, settings.weight
         self.tokens_per_minute = settings.tokens_per_minute
         places, contexts = settings.max_concurrent_requests, settings.max_contexts
-        self.memory = Account()
+        self.memory = Account(
+            memory_mib << 20 if memory_mib else math.inf,
+            lambda: LimitExceeded(
+                f"the guests of {tenant} would hold over {memory_mib} MiB together; run fewer at "
+                "once, or raise `limits.app_memory_mib`"
+            ),
+        )
         self.local_calls = Account()
         """Those to models that may run on the same cores as guests."""
         self.contexts = Account(
@@ -173,11 +193,12 @@ class Ledgers:
 
     def __init__(self, config: RuntimeConfig) -> None:
         self._lock = threading.Lock()
-        self._kept = {name: Ledger(name, table) for name, table in config.tables.tenants.items()}
+        self._open = functools.partial(Ledger, memory_mib=config.tables.limits.app_memory_mib)
+        self._kept = {name: self._open(name, x) for name, x in config.tables.tenants.items()}
         self._all = WeakValueDictionary(self._kept)
 
     def __getitem__(self, tenant: str) -> Ledger:
         with self._lock:
             if (ledger := self._all.get(tenant)) is None:
-                ledger = self._all[tenant] = Ledger(tenant, TenantSettings())
+                ledger = self._all[tenant] = self._open(tenant, TenantSettings())
             return ledger

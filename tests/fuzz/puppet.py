@@ -16,6 +16,7 @@ from wasmllm.config.limits import Limits
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import Exit, Guest, types, wit
+from wasmllm.sandbox.binary import Census
 from wasmllm.sandbox.compiler import Compiled
 from wasmllm.sandbox.core import CoreProgram, builtins, calls
 from wasmllm.sandbox.core.codecs import codec
@@ -121,7 +122,7 @@ class Puppet:
         exported = {Export(0, each.name): each.type for each in imports}
         exported[OPTIONS.realloc] = CoreType("iiii", "i")
         plan = Plan(imports, {}, exported, memory=OPTIONS.memory)
-        compiled = Compiled(Module(sandbox.engine, _module(targets)), 1, None)
+        compiled = Compiled(Module(sandbox.engine, _module(targets)), Census(1), None)
         linkage = Linkage("puppet", Offer(_INTERFACES), False)
         self._program = CoreProgram(sandbox.engine, linkage, [compiled], plan)
         backend = stack.enter_context(closing(open_backend(load_runtime_config(None))))

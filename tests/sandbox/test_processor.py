@@ -89,6 +89,12 @@ def test_a_lone_tenants_small_requests_never_queue():
     assert not machine.processor.is_shared
 
 
+def test_few_run_at_once_where_memory_is_limited():
+    machine = Machine(2)
+    machine.start(Ledger("a", TenantSettings(), memory_mib=1), 64)
+    assert 2 <= len(machine.running()) <= 3 * 2
+
+
 def test_a_newcomer_runs_at_once_and_another_makes_room_at_the_next_tick():
     machine = Machine(2)
     machine.start(greedy := tenant("a"), 190)

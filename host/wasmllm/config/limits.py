@@ -8,6 +8,7 @@ class Limits(Table):
     cron_timeout_seconds: Seconds = 3600.0
     instance_memory_mib: Count = 512
     host_memory_mib: Count = 128
+    app_memory_mib: Count | None = None
     max_handles: Count = 4096
     request_body_mib: Count = 128
     response_body_mib: Count = 1024

@@ -3,9 +3,10 @@
 from wasmtime import Store
 from wasmtime.component import Component, Linker
 
+from wasmllm.errors import LimitExceeded
 from wasmllm.sandbox.command import RUN, run_command
 from wasmllm.sandbox.core import PREVIEW_1, Items, Memory, Pending, Stream
-from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, LimitExceeded, TimedOut, Trap
+from wasmllm.sandbox.guest import Cancelled, Exit, Guest, Interrupted, TimedOut, Trap
 from wasmllm.sandbox.interface import Interface
 from wasmllm.sandbox.linking import attach, link
 from wasmllm.sandbox.processor import SLICE_SECONDS

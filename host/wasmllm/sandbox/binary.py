@@ -1,7 +1,7 @@
 """The framing that core modules and components share."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from wasmllm.errors import ComponentError
 
@@ -11,7 +11,10 @@ MAGIC = b"\0asm"
 CORE_MODULE = MAGIC + b"\x01\0\0\0"
 HEADER_SIZE = 8
 MODULE_SECTION, COMPONENT_SECTION = 1, 4
-_MEMORY_SECTION = 5
+_TYPE_SECTION, _TABLE_SECTION, _MEMORY_SECTION, _TAG_SECTION = 1, 4, 5, 13
+_FUNCTION_TYPE = 0x60
+_PLAIN_VALUES = frozenset(range(0x7B, 0x80)) | {0x70}
+"""Numbers, vectors and `funcref`."""
 
 
 class Malformed(ComponentError):
@@ -88,13 +91,37 @@ def encode_block(content: bytes) -> bytes:
     return encode_number(len(content)) + content
 
 
-def count_memories(binary: bytes | memoryview) -> int:
+class Census(NamedTuple):
+    """What a binary defines that can grow."""
+
+    memories: int
+    tables: int = 0
+    has_heap: bool = False
+    """Whether it may have exceptions or garbage-collected values, which take another memory."""
+
+
+def census(binary: bytes | memoryview) -> Census:
     """Of a valid module or component."""
-    count, unread = 0, [binary]
+    memories, tables, has_heap, unread = 0, 0, False, [binary]
     while unread:
         parts = sections(each := unread.pop())
-        if each[:HEADER_SIZE] == CORE_MODULE:
-            count += sum(Reader(part).number() for kind, part in parts if kind == _MEMORY_SECTION)
-        else:
+        if each[:HEADER_SIZE] != CORE_MODULE:
             unread += (part for kind, part in parts if kind in (MODULE_SECTION, COMPONENT_SECTION))
-    return count
+            continue
+        for kind, part in parts:
+            if kind == _MEMORY_SECTION:
+                memories += Reader(part).number()
+            elif kind == _TABLE_SECTION:
+                tables += Reader(part).number()
+            elif kind == _TAG_SECTION or (kind == _TYPE_SECTION and not _are_plain(Reader(part))):
+                has_heap = True
+    return Census(memories, tables, has_heap)
+
+
+def _are_plain(types: Reader) -> bool:
+    return all(
+        types.byte() == _FUNCTION_TYPE
+        and _PLAIN_VALUES.issuperset(types.block())
+        and _PLAIN_VALUES.issuperset(types.block())
+        for _ in range(types.number())
+    )

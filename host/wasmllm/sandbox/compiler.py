@@ -36,7 +36,7 @@ Code = TypeVar("Code", Module, Component)
 @dataclass(frozen=True)
 class Compiled(Generic[Code]):
     code: Code
-    memories: int
+    census: binary.Census
     entry: Path | None
     """Its place in the cache."""
 
@@ -108,7 +108,7 @@ def compile_all(
     for content in contents:
         entry = _entry(directory, content) if directory else None
         code = _through_cache(engine, kind, entry, functools.partial(build, content))
-        compiled.append(Compiled(code, binary.count_memories(content), entry))
+        compiled.append(Compiled(code, binary.census(content), entry))
     if announce.cache_info().currsize:
         _return_free_memory()
     return compiled

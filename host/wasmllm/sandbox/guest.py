@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from wasmllm.config.limits import Limits
 from wasmllm.config.tenants import TenantSettings
-from wasmllm.errors import ComponentError
+from wasmllm.errors import ComponentError, LimitExceeded
 from wasmllm.ledger import Account, Charge, Ledger
+from wasmllm.sandbox.gauge import Gauge
 from wasmllm.sandbox.processor import Processor, Turn
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,6 @@ class TimedOut(Interrupted):
 
 class Cancelled(Interrupted):
     """Nobody wants the guest's work any more."""
-
-
-class LimitExceeded(ComponentError):
-    """The guest asked for more than `[limits]` allows."""
 
 
 class Trap(ComponentError):
@@ -83,6 +80,7 @@ class Guest:
             within=self.ledger.memory,
         )
         self.transit = Transit(self)
+        self.gauge: Gauge | None = None
         self._deferred: list[Callable[[], object]] = []
         self._changed = threading.Condition()
         self._cancelled: str | None = None
@@ -144,7 +142,7 @@ class Guest:
 
     def spare_memory(self) -> int:
         """How many more bytes `charge` would take."""
-        return (self.limits.host_memory_mib << 20) - self._memory.held
+        return int(self._memory.spare)
 
     def remaining(self) -> float:
         """Seconds until the deadline, as a value that any blocking call accepts for a time-out."""
@@ -205,6 +203,10 @@ class Guest:
         `paused` wraps that wait, to stop any work that goes on without this thread.
         """
         self.check()
+        if self.gauge:
+            if self.gauge.is_starting:
+                return  # It must not be paused with memory that has not been charged.
+            self.gauge.weigh()
         if self._share:
             processor, turn = self._share
             processor.offer(turn)
@@ -215,6 +217,8 @@ class Guest:
     @contextmanager
     def resting(self) -> Iterator[None]:
         """Around a wait, in which others may have its core."""
+        if self.gauge:
+            self.gauge.weigh()
         if not self._share:
             yield
             return

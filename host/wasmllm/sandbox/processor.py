@@ -93,7 +93,9 @@ class Processor:
         with self._lock:
             now = self._clock()
             turn.burst = max(0.0, turn.burst - (now - turn.since) * _LIGHT_DUTY)
-            if self._is_light(turn, now) and (not self._waiting or self._loose < self._cores):
+            # A guest that runs can outgrow its tenant's memory before that is noticed.
+            is_crowded = self._waiting or turn.ledger.memory.is_limited
+            if self._is_light(turn, now) and not (is_crowded and self._loose >= self._cores):
                 turn.may_run, turn.is_loose, turn.since = True, True, now
                 self._loose += 1
                 return

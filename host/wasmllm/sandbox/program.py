@@ -1,8 +1,8 @@
 """What the two ways of running a guest have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from wasmtime import Engine, ExitTrap, Store, WasiConfig, WasmtimeError
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import abi, wit
+from wasmllm.sandbox.binary import Census
+from wasmllm.sandbox.gauge import Gauge
 from wasmllm.sandbox.guest import Exit, Guest, Trap
 from wasmllm.sandbox.interface import Offer
 from wasmllm.sandbox.linking import attach
@@ -20,8 +22,12 @@ from wasmllm.sandbox.versions import lineage
 MAX_CORE_INSTANCES = 2000
 MAX_TABLES = 64
 MAX_TABLE_ELEMENTS = 200_000
+MAX_SPARE_BYTES = 64 << 20
+"""Where apps have a limit on memory. A spare is charged to nobody until a guest takes it."""
 
 _START_AHEAD_SECONDS = 1.0
+_INSTANCE_BYTES = 1 << 20
+"""Its thread's stack, of which wasm may use half a MiB, and the host's objects for a request."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,9 @@ class Linkage:
 class Program(ABC):
     """A linked guest. Any number of threads may instantiate it at once."""
 
-    def __init__(self, engine: Engine, linkage: Linkage, memories: int) -> None:
-        self.memories = max(1, memories)
+    def __init__(self, engine: Engine, linkage: Linkage, census: Census) -> None:
+        self.memories = max(1, census.memories)
+        self._census = census
         self.exports: list[str] = []
         self.unserved: list[str] = []
         """The imported interfaces whose functions trap."""
@@ -111,8 +118,15 @@ class Program(ABC):
     ) -> Iterator[Instance]:
         """A fresh instance. Leaving the block frees it and closes `guest`, whatever it did."""
         store = spare.store if spare else Store(self._engine)
-        with store, attach(store, guest) as context:
-            yield (spare.enter if spare else self._start(store, context, process))(context)
+        # Its memory is charged until the store has given it back, which is after the guest closes.
+        with ExitStack() as charges, store, attach(store, guest) as context:
+            if guest.ledger.memory.is_limited:
+                guest.gauge = Gauge(guest.ledger.memory, lambda: self._size(context))
+                charges.callback(guest.gauge.close)
+            instance = (spare.enter if spare else self._start(store, context, process))(context)
+            if guest.gauge:
+                guest.gauge.weigh()
+            yield instance
 
     def start_ahead(self, limits: Limits) -> Spare | None:
         """None if it calls the host, or computes at length, as it starts: that needs its guest."""
@@ -120,7 +134,8 @@ class Program(ABC):
         with attach(store, nobody) as context:
             try:
                 spare = Spare(store, self._start(store, context, None))
-                return None if nobody.handles else spare
+                is_large = limits.app_memory_mib and self._size(context) > MAX_SPARE_BYTES
+                return None if nobody.handles or is_large else spare
             except (ComponentError, Exit) as error:
                 if nobody.failure is None:
                     raise ComponentError(f"cannot start {self._linkage.name}: {error}") from None
@@ -140,6 +155,18 @@ class Program(ABC):
 
     @abstractmethod
     def _instantiate(self, store: Store, context: abi.Context) -> Enter: ...
+
+    def _memory_sizes(self, context: abi.Context) -> Collection[int]:
+        """Of those that the host can see."""
+        return ()
+
+    def _size(self, context: abi.Context) -> int:
+        """The most that an instance holds. What the host cannot see counts as fully grown."""
+        census, seen = self._census, self._memory_sizes(context)
+        unseen = census.memories - len(seen) + census.has_heap
+        allowance = (context.guest.limits.instance_memory_mib << 20) // self.memories
+        tables = census.tables * MAX_TABLE_ELEMENTS * 8
+        return sum(seen) + unseen * allowance + tables + _INSTANCE_BYTES
 
     def _start(self, store: Store, context: abi.Context, process: Process | None) -> Enter:
         # Wasmtime limits each memory by itself, so a guest's memories share the allowance.

@@ -16,7 +16,7 @@ from wasmtime.component import Instance as StockInstance
 from wasmllm.sandbox import abi, reading, writing
 from wasmllm.sandbox.compiler import Compiled
 from wasmllm.sandbox.linking import define_imports
-from wasmllm.sandbox.program import Enter, Instance, Linkage, Program, explain
+from wasmllm.sandbox.program import MAX_TABLES, Enter, Instance, Linkage, Program, explain
 from wasmllm.sandbox.types import Signature
 from wasmllm.sandbox.versions import family
 
@@ -32,7 +32,8 @@ class _Export:
 
 class WholeProgram(Program):
     def __init__(self, engine: Engine, linkage: Linkage, compiled: Compiled[Component]) -> None:
-        super().__init__(engine, linkage, compiled.memories)
+        # It may instantiate a module, and so make its tables, any number of times.
+        super().__init__(engine, linkage, compiled.census._replace(tables=MAX_TABLES))
         self._compiled = compiled
         self._linker = Linker(engine)
         self._bound: dict[tuple[str, str], _Export] = {}

@@ -291,7 +291,7 @@ def test_memories_are_counted_however_deep_they_lie():
     content = wat2wasm("(component (core module (memory 1) (memory 1)))")
     for _ in range(990):
         content = content[: binary.HEADER_SIZE] + b"\x04" + binary.encode_block(content)
-    assert binary.count_memories(content) == 2
+    assert binary.census(content).memories == 2
 
 
 def copy_to_itself(kind, count, types=""):

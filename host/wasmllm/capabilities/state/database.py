@@ -1,5 +1,6 @@
 """A SQLite file, and one guest's connection to it, which takes turns with the others to write."""
 
+import itertools
 import random
 import sys
 import time
@@ -13,6 +14,7 @@ import apsw
 from wasmllm.capabilities.state.remote import RemoteConnection
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
+from wasmllm.ledger import Charge
 from wasmllm.sandbox import Guest, Items
 from wasmllm.sql.connection import CACHE_KIB, Bounds, Busy, Connection, StateError, Table, connect
 
@@ -64,6 +66,8 @@ class Session:
         self._database, self._guest = database, guest
         self.bounds = bounds_of(guest.limits)
         self._cache = guest.charge(CACHE_KIB << 10)
+        self._result = Charge(guest.ledger.memory)
+        """The last, which a paused guest may still be receiving."""
         self._connection = connection or Connection(database.path, self.bounds)
 
     def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
@@ -73,7 +77,7 @@ class Session:
             while True:
                 self._guest.pace()
                 try:
-                    return self._connection.execute(statement, parameters)
+                    return self._held(self._connection.execute(statement, parameters))
                 except Busy:
                     if time.monotonic() >= patience:
                         raise
@@ -102,7 +106,13 @@ class Session:
         """Rolls back what was not committed."""
         self._connection.close()
         self._cache.close()
+        self._result.close()
         self._note_lock()
+
+    def _held(self, table: Table) -> Table:
+        if self._guest.ledger.memory.is_limited:
+            self._result.resize(sum(map(sys.getsizeof, itertools.chain(table[1], *table[1]))))
+        return table
 
     def _wait_in_line(self, patience: float, pause: float) -> None:
         """Only a lock that no session owns up to is tried again unasked: another process's, or

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from wasmllm.ledger import Account, Charge
 from wasmllm.sandbox import SLICE_SECONDS, Guest
 from wasmllm.sql import messages
@@ -26,8 +28,8 @@ class Loan:
 
     def __init__(self, guest: Guest, pool: Pool, disk: Account) -> None:
         self._guest, self._pool = guest, pool
-        self._worker = pool.borrow()
         self._process = Charge(guest.ledger.memory, _WORKER_BYTES)
+        self._worker = pool.borrow()
         self._heap = guest.charge()
         self._disk = Charge(disk)
         self._numbers = itertools.count()
@@ -63,6 +65,7 @@ class Loan:
             ) from None
         self._worker.peak_heap_bytes = report.peak_heap_bytes
         self._disk.resize(min(self._disk.size, report.temporary_bytes))
+        self._process.resize(_WORKER_BYTES)
         self._heap.resize(min(room, report.heap_bytes))
         if report.failure and report.failure[0] == "full" and not self._has_warned:
             self._has_warned = True  # The guest's error has no room for the cause.
@@ -121,6 +124,11 @@ class Loan:
         """
         self._signal(signal.SIGSTOP)
         try:
+            # Or any number of paused statements could each hold all that one may.
+            if self._guest.ledger.memory.is_limited and self._worker.pid:
+                with suppress(psutil.Error):
+                    held = psutil.Process(self._worker.pid).memory_full_info().uss
+                    self._process.resize(max(_WORKER_BYTES, held - self._heap.size))
             yield
         finally:
             self._signal(signal.SIGCONT)

@@ -1,6 +1,7 @@
 """One running guest: its core instances, its handles and its tasks."""
 
 import functools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from wasmtime import WasmtimeError
@@ -33,6 +34,7 @@ class Machine:
         self._kinds: dict[int, str] = {}
         self._functions: dict[Export, native.Function] = {}
         self._boundaries: dict[Options, Boundary] = {}
+        self._memories: dict[Export, native.LinearMemory] = {}
         self._depth = 0
 
     def serve(self, guest: Guest) -> None:
@@ -71,6 +73,13 @@ class Machine:
             raise Trap("it passed an address, but exports no `memory` of 32 bits")
         return native.LinearMemory(self._store, self._instance(export), export.name, plan.MEMORY)
 
+    def memory_sizes(self, exports: Iterable[Export]) -> Collection[int]:
+        """Of those that have been made. One memory may have several names."""
+        for export in exports:
+            if export.instance < len(self.instances) and export not in self._memories:
+                self._memories[export] = self.memory(export)
+        return dict(memory.extent() for memory in self._memories.values()).values()
+
     def add(self, kind: str, item: object) -> int:
         self._kinds[handle := self.guest.add(item)] = kind
         return handle
@@ -103,6 +112,7 @@ class Machine:
             boundary.close()
         self._boundaries.clear()
         self._functions.clear()
+        self._memories.clear()
         self._kinds.clear()
         self.task = None
 

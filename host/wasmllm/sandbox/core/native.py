@@ -125,9 +125,14 @@ class Extern:
 
 
 class LinearMemory(Extern):
+    def extent(self) -> tuple[int, int]:
+        """Its address and its size."""
+        store, address = self._store, self._address
+        return _memory_data(store, address) or 0, _memory_size(store, address)
+
     def view(self) -> memoryview:
-        start = _memory_data(self._store, self._address) or 0
-        return MEMORY[start : start + _memory_size(self._store, self._address)]
+        start, size = self.extent()
+        return MEMORY[start : start + size]
 
 
 class Function(Extern):

@@ -1,7 +1,7 @@
 """A plan, linked to the host's interfaces."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from wasmtime import Engine, Linker, Module, Store
 
 from wasmllm.errors import ComponentError
 from wasmllm.sandbox import abi, types
+from wasmllm.sandbox.binary import Census
 from wasmllm.sandbox.compiler import Compiled
 from wasmllm.sandbox.core import builtins, calls, native
 from wasmllm.sandbox.core.machine import Machine
@@ -25,7 +26,8 @@ class CoreProgram(Program):
     def __init__(
         self, engine: Engine, linkage: Linkage, modules: Sequence[Compiled[Module]], plan: Plan
     ) -> None:
-        super().__init__(engine, linkage, sum(module.memories for module in modules))
+        memories, tables, heaps = (sum(x.census[field] for x in modules) for field in range(3))
+        super().__init__(engine, linkage, Census(memories, tables, bool(heaps)))
         self._modules, self._plan = modules, plan
         self._linker = Linker(engine)
         self._linker.allow_shadowing = True  # A module may import one function twice.
@@ -36,6 +38,9 @@ class CoreProgram(Program):
             self._linker.define_wasi()
         self._functions = [self._define(wanted) for wanted in plan.imports]
         self.exports = list(plan.exports)
+        lifted = (each for functions in plan.exports.values() for each in functions.values())
+        used = [x.target.options for x in plan.imports] + [each.options for each in lifted]
+        self._memories = {x for x in (plan.memory, *(each.memory for each in used)) if x}
         names = (x.target.interface for x in plan.imports if isinstance(x.target, Lowered))
         self.unserved = [name for name in dict.fromkeys(names) if not linkage.offer.serves(name)]
 
@@ -106,6 +111,10 @@ class CoreProgram(Program):
         if plan.initializer:
             machine.call(plan.initializer)
         return enter
+
+    def _memory_sizes(self, context: abi.Context) -> Collection[int]:
+        machine: Machine | None = context.machine
+        return machine.memory_sizes(self._memories) if machine else ()
 
     def _enter(self, machine: Machine, context: abi.Context) -> Instance:
         if context.machine is None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from wasmllm.sandbox.guest import Guest, LimitExceeded, Trap
+from wasmllm.errors import LimitExceeded
+from wasmllm.sandbox.guest import Guest, Trap
 from wasmllm.sandbox.types import Type
 
 Event = tuple[int, int, int]
