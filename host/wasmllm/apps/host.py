@@ -11,8 +11,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from wasmllm.apps.deployment import AppPlan, Deployment, TimeLimit
+from wasmllm.apps.reuse import Reuse
 from wasmllm.calls import Backend
-from wasmllm.capabilities import AppContext, llm, outbound, state, system, variables
+from wasmllm.capabilities import (
+    AppContext,
+    Capability,
+    Prepare,
+    llm,
+    outbound,
+    state,
+    system,
+    variables,
+)
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ComponentError
 from wasmllm.ledger import Ledgers
@@ -40,8 +50,18 @@ def load(
     return loaded
 
 
+def _configure(capability: Capability, context: AppContext) -> Prepare:
+    prepare = capability.configure(context)
+    if capability.outlasts_requests:
+        return prepare
+    return lambda guest, grants: guest.provide_for_request(lambda: prepare(guest, grants))
+
+
 class Host:
-    """What apps share. `observe` wraps each guest's run, on its thread, and is given its name."""
+    """What apps share. `observe` wraps each guest's run, on its thread, and is given its name.
+
+    An instance answers up to `reuse_count` requests.
+    """
 
     def __init__(
         self,
@@ -49,8 +69,10 @@ class Host:
         backend: Backend,
         ledgers: Ledgers,
         observe: Callable[[str], AbstractContextManager[object]] = lambda _: nullcontext(),
+        reuse_count: int = 1,
     ) -> None:
         self.limits, self.ledgers, self.observe = limits, ledgers, observe
+        self.reuse_count = reuse_count
         self._backend = backend
         self._resources = ExitStack()
         self._sandbox = self._resources.enter_context(Sandbox())
@@ -90,10 +112,11 @@ class App:
         self, host: Host, plan: AppPlan, loaded: dict[str, Spares], context: AppContext
     ) -> None:
         self.name, self.context = plan.name, context
-        self._host, self.plan, self._loaded = host, plan, loaded
+        self._host, self.plan = host, plan
+        self._instances = {name: Reuse(spares) for name, spares in loaded.items()}
         self._ledger = host.ledgers[plan.name]
-        configured = [(each.interfaces, each.configure(context)) for each in _CAPABILITIES]
-        self._prepare = {x.host: prepare for interfaces, prepare in configured for x in interfaces}
+        configured = [(each, _configure(each, context)) for each in _CAPABILITIES]
+        self._prepare = {x.host: prepare for each, prepare in configured for x in each.interfaces}
         self._users = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -106,8 +129,21 @@ class App:
             timeout, key = own, f"component.{component}.tool.wasmllm.timeout_seconds"
         return Guest(f"{self.name}/{component}", limits, timeout, self._ledger, key)
 
+    @contextmanager
+    def guest_for_request(self, component: str) -> Iterator[Guest]:
+        """As `guest`, but its instance may have answered before. On the event loop, in a `hold`."""
+        instances = self._instances[component]
+        if guest := instances.take():
+            guest.renew()
+        else:
+            guest = self.guest(component)
+            if self.plan.components[component].wagi_argv is None:  # A command runs only once.
+                guest.requests_left = self._host.reuse_count - 1
+        yield guest
+        instances.give_back(guest)
+
     def call(self, component: str, guest: Guest, work: Callable[[Instance], T]) -> Future[T]:
-        """Run `work` on a guest thread, with a fresh instance, in the caller's context.
+        """Run `work` on a guest thread, with the guest's instance, in the caller's context.
 
         To stop it, cancel `guest`, and never the future.
         """
@@ -115,13 +151,11 @@ class App:
         guest.prepare = lambda kind: self._prepare[kind](guest, grants)
         held = self.hold()  # For `run` to end: a call stays queued even if no new thread can start.
 
-        spares = self._loaded[component]
+        instances = self._instances[component]
 
         def answer() -> T:
-            with closing(guest), self._host.observe(guest.name):
-                guest.share(self._host.processor)
-                with spares.instantiate(guest) as instance:
-                    return work(instance)
+            with self._host.observe(guest.name):
+                return instances.run(guest, lambda: guest.share(self._host.processor), work)
 
         def run(outcome: Future[T]) -> None:
             with held:
@@ -131,7 +165,7 @@ class App:
                     outcome.set_exception(error)
                 del outcome  # Or an error's traceback would lead back to the error.
                 # Only now, or a request would keep its place while the next one's instance is made.
-                spares.refill()
+                instances.spares.refill()
 
         future: Future[T] = Future()
         self._host.threads.submit(contextvars.copy_context().run, run, future)
@@ -152,6 +186,8 @@ class App:
         with self._changed:
             self._changed.wait_for(lambda: not self._users)
             self._closed = True
+        for instances in self._instances.values():
+            instances.close()
         self.context.resources.close()
 
     def _release(self) -> None:

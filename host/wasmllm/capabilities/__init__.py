@@ -54,3 +54,5 @@ class Capability:
 
     interfaces: Sequence[Interface]
     configure: Callable[[AppContext], Prepare]
+    outlasts_requests: bool = False
+    """Whether an instance that is reused keeps its hosts. If not, it is prepared again."""

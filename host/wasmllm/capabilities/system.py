@@ -30,5 +30,5 @@ def _prepare_preview_1(guest: Guest, _: Grants) -> None:
 
 _PARTS = (io, clocks, random, cli, filesystem, streaming, candidates)
 _INTERFACES = [x for part in _PARTS for x in part.INTERFACES]
-CAPABILITY = Capability([*_INTERFACES, http.TYPES], lambda _: prepare)
-PREVIEW_1 = Capability([preview1.INTERFACE], lambda _: _prepare_preview_1)
+CAPABILITY = Capability([*_INTERFACES, http.TYPES], lambda _: prepare, outlasts_requests=True)
+PREVIEW_1 = Capability([preview1.INTERFACE], lambda _: _prepare_preview_1, outlasts_requests=True)

@@ -56,6 +56,15 @@ logger = logging.getLogger(__name__)
     multiple=True,
     help="First run SQL, by default on the default database. May be repeated.",
 )
+@click.option(
+    "--max-instance-reuse-count",
+    "reuse_count",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    help="Let an instance answer up to N requests, one after another, and keep its memory.",
+)
 @admin_option
 @config_options
 def up(
@@ -67,6 +76,7 @@ def up(
     environment: dict[str, str],
     entries: dict[str, str],
     scripts: tuple[str, ...],
+    reuse_count: int,
     admin_listen: str | None,
     flags: ConfigFlags,
 ) -> None:
@@ -81,7 +91,7 @@ def up(
         listener = stack.enter_context(listening.listen(listen))
         _fetch_models(source.config, first.deployment.models)
         service = stack.enter_context(open_service(source.config, admin_listen, granted_names=True))
-        host = Host(limits, service.backend, service.ledgers, service.observe_guest)
+        host = Host(limits, service.backend, service.ledgers, service.observe_guest, reuse_count)
         stack.callback(host.close)
         requests, metrics = http.Trigger(limits, service.observe_request), service.admin.metrics
         origin = partial(requests.origin, listening.own_authority(listener))

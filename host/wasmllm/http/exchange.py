@@ -1,4 +1,4 @@
-"""One request through one fresh instance: the guest on a thread, the network on the event loop."""
+"""One request through one instance: the guest on a thread, the network on the event loop."""
 
 import logging
 import threading
@@ -71,7 +71,9 @@ class Exchange:
 
     def _work(self, handling: Handling, instance: Instance) -> None:
         handling.run(instance)
-        self._guest.close()
+        self._guest.end_request()
+        if self._guest.is_waiting:
+            return
         # Clearing an instance away takes about as long as a small request, and the event loop is
         # often woken on this thread's core. So the response goes first.
         self._complete.wait(_YIELD_SECONDS)

@@ -106,7 +106,7 @@ class Trigger:
                 text = "Too many requests are in flight (limits.max_concurrent_requests).\n"
                 return await client.say(503, text, (b"retry-after", b"1"))
             held.callback(self.admission.leave, app.name)
-            guest = app.guest(target)
+            guest = held.enter_context(app.guest_for_request(target))
             # Our end of this very connection: the client's Host header could name any machine.
             ours = authority(*client.scope["server"])
             guest.provide(Origin(ours, self._signer.signature(mount.label, depth + 1)))

@@ -23,6 +23,8 @@ T = TypeVar("T")
 _HIGHEST_HANDLE = (1 << 28) - 1
 """The async ABI packs a handle and four more bits into 32."""
 _UNCHARGED_BYTES = 64 << 10
+_KEPT_PART = 32
+"""A guest that is reused keeps at most one in this many of the handles that it may have."""
 
 
 class Interrupted(ComponentError):
@@ -69,6 +71,12 @@ class Guest:
         self.prepare: Callable[[type], object] | None = None
         """Asked to `provide` a class of host that the guest calls and does not have yet."""
         self.handles: dict[int, Any] = {}
+        self.requests_left = 0
+        """How many more its instance may answer after this one."""
+        self.is_waiting = False
+        """Whether it has ended a request, and is fit for another."""
+        self._passing_hosts: list[type] = []
+        self._passing_actions: list[Callable[[], object]] = []
         self._timeout, self._timeout_key = timeout, timeout_key
         self._last_handle = 0
         self._memory = Account(
@@ -104,22 +112,61 @@ class Guest:
         """Run `action` on closing, after the handles have been closed."""
         self._deferred.append(action)
 
+    def provide_for_request(self, prepare: Callable[[], object]) -> None:
+        """What `prepare` provides and defers ends with the request, even if the instance stays."""
+        hosts, actions = len(self.hosts), len(self._deferred)
+        prepare()
+        self._passing_hosts += list(self.hosts)[hosts:]
+        self._passing_actions += self._deferred[actions:]
+        del self._deferred[actions:]
+
+    def end_request(self) -> None:
+        """As `close`, unless it has `requests_left` and nothing of this one's: then it waits.
+
+        It may keep only handles that say they `outlast_requests`, and no host that `is_held`.
+        """
+        if not self.requests_left or len(self.handles) > self.limits.max_handles // _KEPT_PART:
+            return self.close()
+        held = [x for x in self.handles.values() if not getattr(x, "outlast_requests", False)]
+        if held := held + [x for x in self.hosts.values() if getattr(x, "is_held", False)]:
+            kinds = ", ".join(sorted({type(each).__name__ for each in held}))
+            logger.debug("%s is not reused, since it still holds: %s", self.name, kinds)
+            return self.close()
+        while self._passing_hosts:
+            del self.hosts[self._passing_hosts.pop()]
+        kept = [*self.hosts.values(), *self.handles.values()]
+        ends = (getattr(each, "end_request", None) for each in kept)
+        self._free([*filter(None, ends), *self._passing_actions])
+        self.is_waiting = True
+        return None
+
+    def renew(self) -> None:
+        """For its next request, whose time runs from now."""
+        self.requests_left -= 1
+        self.is_waiting, self._cancelled = False, None
+        self.deadline = math.inf if self._timeout is None else time.monotonic() + self._timeout
+
     def close(self) -> None:
         """Free all that the guest held. Wasmtime runs no destructor after a trap or an exit."""
-        while self.handles or self._deferred:
+        self._deferred += self._passing_actions
+        self._free(self._deferred, with_handles=True)
+        self.hosts.clear()
+        self.failure = self.prepare = None
+
+    def _free(self, actions: list[Callable[[], object]], *, with_handles: bool = False) -> None:
+        self._passing_actions.clear()
+        while (has_handles := with_handles and self.handles) or actions:
             try:
-                if self.handles:
+                if has_handles:
                     self.drop(next(reversed(self.handles)))
                 else:
-                    self._deferred.pop()()
+                    actions.pop()()
             except Exception:
                 logger.exception("could not free something that %s held", self.name)
         self.transit.settle()
-        self.hosts.clear()
         if share := self._share:
             self._share = None
             share[0].leave(share[1])
-        self.failure = self.prepare = None
 
     def add(self, resource: object) -> int:
         if len(self.handles) >= self.limits.max_handles:

@@ -35,10 +35,12 @@ class _Log:
         if len(line) > self._left:
             self._emit(stream)
 
-    def close(self) -> None:
+    def end_request(self) -> None:
         for stream, line in self._unfinished.items():
             if line and self._left >= 0:
                 self._emit(stream)
+            line.clear()
+        self._left = self._guest.limits.log_kib << 10
 
     def _emit(self, stream: str) -> None:
         line, name = self._unfinished[stream], self._guest.name
@@ -53,6 +55,8 @@ class _Log:
 
 
 class _LogStream(OutputStream):
+    outlast_requests = True
+
     def __init__(self, guest: Guest, log: _Log, name: str) -> None:
         super().__init__(guest)
         self._log = log
@@ -63,6 +67,10 @@ class _LogStream(OutputStream):
 
     def put(self, data: bytes) -> None:
         self._log.write(self._name, data)
+
+
+class _NoInput(InputStream):
+    outlast_requests = True
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Cli:
         raise Exit(code)
 
     def get_stdin(self) -> InputStream:
-        return self._invocation.stdin if self._invocation else InputStream(self._guest)
+        return self._invocation.stdin if self._invocation else _NoInput(self._guest)
 
     def get_stdout(self) -> OutputStream:
         invocation = self._invocation
@@ -116,7 +124,9 @@ class Cli:
     get_terminal_stdout = get_terminal_stderr = get_terminal_stdin
 
     def close(self) -> None:
-        self._log.close()
+        self._log.end_request()
+
+    end_request = close
 
     def read_via_stream(self) -> tuple[Items, Pending]:
         return Items(b""), Pending()

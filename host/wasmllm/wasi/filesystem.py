@@ -73,6 +73,8 @@ def _kind(node: Directory | File) -> str:
 class Descriptor:
     """Keeps no file open between calls, so guests cannot use up the host's file descriptors."""
 
+    outlast_requests = True
+
     def __init__(self, guest: Guest, node: Directory | File) -> None:
         self._guest = guest
         self._node = node
@@ -190,6 +192,8 @@ class Descriptor:
 
 
 class _FileStream(InputStream):
+    outlast_requests = True
+
     def __init__(self, guest: Guest, file: Descriptor, offset: int) -> None:
         super().__init__(guest)
         self._file: Descriptor | None = file

@@ -149,6 +149,10 @@ class NumberedKeyValue:
         self._stores: dict[int, Store] = {}
         self._numbers = itertools.count()
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._stores)
+
     def open(self, label: str) -> int:
         if len(self._stores) >= self._guest.limits.max_handles:
             raise Err("store-table-full")

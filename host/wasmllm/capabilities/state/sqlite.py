@@ -89,6 +89,10 @@ class NumberedSqlite:
         self._connections: dict[int, Connection] = {}
         self._numbers = itertools.count()
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._connections)
+
     def open(self, label: str) -> int:
         self._connections[number := next(self._numbers)] = self._sqlite.connection_open(label)
         return number

@@ -117,6 +117,7 @@ class Scheduler:
             self.stop(activity)
             activity.close()
         while self._active and self._guest.handles:  # One may be the only reader of such a stream.
+            self._guest.requests_left = 0  # It believes that it still has the handle.
             self._guest.drop(next(reversed(self._guest.handles)))
         self.run(lambda: not self._active)
 

@@ -52,9 +52,16 @@ class _Incoming:
 
 
 class IncomingRequest(_Incoming):
+    outlast_requests = True
+    """Without its body. A guest that collects garbage may drop it only some requests later."""
+
     def __init__(self, guest: Guest, head: RequestHead, pipe: Pipe) -> None:
         super().__init__(guest, Fields(guest, head.headers), pipe, pipe.abandon)
         self._head = head
+
+    def end_request(self) -> None:
+        self.close()
+        self._body = None
 
     def method(self) -> Variant:
         return method_case(self._head.method)
