@@ -14,6 +14,7 @@
         fprintf(stderr, "%s, seed %d, line %d: %s\n", set->name, seed, __LINE__, #condition); \
         exit(1);                                                                              \
     }
+#define SHORT_SEQUENCE 8
 #define PADDED(size) (DIVIDE_UP(size, BLOCK) * BLOCK)
 
 extern const struct instruction_set portable, avx_vnni, avx512_vnni;
@@ -60,6 +61,7 @@ static void run(const struct instruction_set *set, struct pool *pool, int kind,
     int32_t *tokens = calloc(count, sizeof *tokens);
     struct span span = {.start = start, .count = count};
     struct batch batch = {.spans = &span, .span_count = 1, .tokens = tokens, .pages = pages};
+    batch.short_length = SHORT_SEQUENCE;
     if (!run_program(set, pool, &(struct operation){arguments, kind, false}, 1, &batch)) exit(2);
     free(tokens);
 }

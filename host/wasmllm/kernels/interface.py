@@ -5,7 +5,7 @@ from ctypes import c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 8
+VERSION = 9
 BLOCK = 32
 BLOCK_BYTES = 40
 PANEL = 16
@@ -155,4 +155,5 @@ class Batch(ctypes.Structure):
         *_each(c_void_p, "spans tokens token_types pages"),
         ("span_count", c_int32),
         ("adapters", c_void_p),
+        ("short_length", c_int32),
     )

@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum {
-    INTERFACE_VERSION = 8,
+    INTERFACE_VERSION = 9,
     BLOCK = 32, /* Values that share a scale. Rows are padded with zeros to whole blocks. */
     PANEL = 16, /* Rows of a matrix that are interleaved, so that a vector lane is an output. */
     PAGE = 16,  /* Tokens in a page of keys or values. */
@@ -238,6 +238,7 @@ struct batch {
     const int32_t *tokens, *token_types, *pages;
     int32_t span_count;
     const struct low_rank *const *adapters; /* [span][operation]; NULL for none, at both levels */
+    int32_t short_length; /* The most tokens in a sequence whose rows have remainders. */
 };
 
 struct pool;

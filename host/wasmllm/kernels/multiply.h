@@ -104,7 +104,8 @@ static void add_remainders(const struct task *task, int panel, int first_row, in
     const struct multiply *multiply = task->arguments;
     const struct matrix *lost = multiply->matrix.remainder;
     for (int row = 0, count; row < rows; row += count + 1) {
-        for (count = 0; row + count < rows && is_short(task, first_row + row + count);) count++;
+        const struct row *run = task->rows + first_row + row;
+        for (count = 0; row + count < rows && run[count].is_short;) count++;
         if (!count) continue;
         _Alignas(LINE) panel_sums more[PAIR];
         size_t first = (size_t)(first_row + row) * multiply->matrix.blocks;

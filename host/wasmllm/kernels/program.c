@@ -156,6 +156,7 @@ bool run_program(const struct instruction_set *set, struct pool *pool,
                 .keys[POSITION] = span->start + i,
                 .keys[BATCH_INDEX] = index,
                 .length = span->start + span->count,
+                .is_short = span->start + span->count <= batch->short_length,
             };
             if (i >= span->first_wanted && i < span->first_wanted + span->wanted)
                 wanted[wanted_count++] = all[index];

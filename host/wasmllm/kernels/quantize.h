@@ -157,10 +157,6 @@ INLINE float quantize_vector(int16_t *target, const float *source, int size, int
     return scale;
 }
 
-INLINE bool is_short(const struct task *task, int row) {
-    return task->rows[row].length <= SHORT_SEQUENCE;
-}
-
 /* Writes block `column` of a row of an operation's output. */
 INLINE void emit(const struct task *task, const struct output *output, int row, int column,
                  floats x[BLOCK_VECTORS]) {
@@ -178,7 +174,7 @@ INLINE void emit(const struct task *task, const struct output *output, int row, 
                 x[i] *= load(output->balance + column * BLOCK + i * LANES);
             rotate(x);
         }
-        int terms = output->remainders && is_short(task, row) ? 2 : 1;
+        int terms = output->remainders && task->rows[row].is_short ? 2 : 1;
         for (int i = 0; i < terms; i++) {
             struct block *block = (i ? output->remainders : output->blocks) + index;
             if (output->balance) quantize_activations(block, x, output->bits);

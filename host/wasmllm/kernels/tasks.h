@@ -12,7 +12,6 @@
 enum {
     LINE = 4 * PANEL,   /* Bytes: four weights for each row of a panel, and a line of the cache. */
     ROW_GROUP = 96,     /* Rows that pass over a matrix together: their blocks stay in cache. */
-    SHORT_SEQUENCE = 8, /* Too few tokens for their errors to average out in an embedding. */
     QUERY_GROUP = 48,   /* Queries that pass over some keys and values while those are in cache. */
     LOW_RANK_TILE = 4,  /* Rows of one adapter that share each load of its weights. */
 };
@@ -22,6 +21,7 @@ struct row {
     const struct low_rank *adapter;
     int32_t keys[BATCH_INDEX + 1]; /* By enum row_key. */
     int32_t length;                /* Of its sequence, with this batch. */
+    bool is_short;
 };
 
 struct task {

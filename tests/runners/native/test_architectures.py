@@ -134,7 +134,7 @@ def test_a_text_longer_than_a_pass_between_short_ones(name):
 
 @pytest.mark.parametrize("name", ["modernbert", "modernbert-v4-biases"])
 def test_modernbert_is_all_but_exact_on_short_texts(name):
-    inputs = [EncoderInput(random_tokens(count), [0] * count) for count in (1, 3, 8)]
+    inputs = [EncoderInput(random_tokens(count), [0] * count) for count in (1, 3, 16)]
     actual = native.load_encoder(read_directory(path_of(name)), "int8", 2).forward(inputs)
     expected = encoded(path_of(name), "AutoModel", inputs)
     assert relative_error(np.concatenate(actual), np.concatenate(expected)) < 0.001

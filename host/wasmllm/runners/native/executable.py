@@ -70,10 +70,11 @@ class Batch:
         self.span_count += 1
         self.wanted += len(wanted)
 
-    def structure(self) -> interface.Batch:
+    def structure(self, short_length: int) -> interface.Batch:
         arrays = self.spans, self.tokens, self.token_types, self.pages
         addresses = (values.buffer_info()[0] if values else None for values in arrays)
-        return interface.Batch(*addresses, self.span_count, self.adapters.buffer_info()[0])
+        adapters = self.adapters.buffer_info()[0]
+        return interface.Batch(*addresses, self.span_count, adapters, short_length)
 
 
 class Executable:
@@ -119,7 +120,7 @@ class Executable:
                 if indices and max(indices) >= limit:
                     raise ValueError(f"{name} {max(indices)} is not below the model's {limit}")
             self._arguments[-1].output.floats = results[done:].ctypes.data
-            self._kernels.run(self._operations, batch.structure())
+            self._kernels.run(self._operations, batch.structure(self._plan.short_length))
             done += batch.wanted
         return results
 
@@ -132,7 +133,7 @@ class Executable:
                 yield matrix, blocks.reshape(rows, -1, BLOCK_BYTES)
             if index < len(self._plan.nodes) - 1:
                 alone = (Operation * 1)(self._operations[index])
-                self._kernels.run(alone, batch.structure())
+                self._kernels.run(alone, batch.structure(self._plan.short_length))
 
     def _link(self, value: Any) -> Any:
         match value:

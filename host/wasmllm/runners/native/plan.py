@@ -10,7 +10,12 @@ from wasmllm.kernels import interface
 from wasmllm.kernels.interface import BLOCK, BLOCK_BYTES, CHOICE_BYTES, GROUP_BYTES, RowKey
 from wasmllm.runners.native.checkpoint import Uncovered
 from wasmllm.runners.native.graph import Attention, Kind, Value
-from wasmllm.runners.native.weights import Matrix, Vector, Weight, padded
+from wasmllm.runners.native.weights import FineMatrix, Matrix, Vector, Weight, padded
+
+SHORT_LENGTH = 8
+"""Too few tokens for their errors to average out in an embedding."""
+FINE_SHORT_LENGTH = 16
+"""The same, in a model that magnifies errors so much that it has fine matrices."""
 
 _ACCUMULATING = (Kind.LINEAR, Kind.LOOKUP, Kind.NORM, Kind.MIXTURE)
 
@@ -77,6 +82,8 @@ class Plan:
             self._lower(value)
         if self.result in self._floats:
             self._copy(self.result, Target(self.result.size))
+        is_fine = any(isinstance(value.settings.get("matrix"), FineMatrix) for value in values)
+        self.short_length = FINE_SHORT_LENGTH if is_fine else SHORT_LENGTH
 
     @property
     def weights(self) -> list[Weight]:

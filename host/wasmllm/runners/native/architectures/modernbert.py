@@ -14,8 +14,8 @@ class ModernBert:
         config.assume({"max_position_embeddings": 8192})
         self.root = checkpoint.root("embeddings.tok_embeddings.weight", "", "model.")
         self.hidden = config.size("hidden_size", 768)
-        # A middle layer makes an attention sink of the first token, or does not. A text of a word
-        # or two lies on that steep edge, where 8-bit weights turn its embedding by several degrees.
+        # A middle layer makes an attention sink of the first token, or does not. A short text often
+        # lies on that steep edge, where 8-bit weights turn its embedding by several degrees.
         self.fine = checkpoint.head == "none"
         # Keys of other heads and of training, and two that transformers has never read.
         config.ignore("classifier_pooling", "classifier_activation", "classifier_bias")
