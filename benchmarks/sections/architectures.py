@@ -14,7 +14,6 @@ PEER = "transformers float32"
 
 def run(bench: Bench) -> Iterator[Result]:
     bench.notes.append('Both sides run behind HTTP and a guest; the peer has `quantize = "none"`.')
-    yield from _mixture(bench)
     texts = mixed_texts(48)
     for name in ("MPNet", "ModernBERT"):
         with serve(bench, _both(name)) as host:
@@ -22,6 +21,7 @@ def run(bench: Bench) -> Iterator[Result]:
             ours, peer = bench.take_turns(*sides)
         work = f"{len(texts)} texts of mixed lengths, {name}"
         yield Result(work, "texts/s", ours, peer, PEER, at_least=3)
+    yield from _mixture(bench)
 
 
 def _both(name: str) -> dict[str, dict[str, Any]]:
