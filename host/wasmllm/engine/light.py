@@ -20,6 +20,8 @@ _DEPTH = 12
 _GRAMMAR_CHARACTERS = 16 << 10
 _REGEX_CHARACTERS = 256
 
+_FLAGS = re.compile(r"\(\?(?!:)")
+"""One of them lets spaces and comments into a count."""
 _NOTES = {"title", "description", "default", "examples", "$schema"}
 _VALUES = {"type", "required", "enum", "const"}
 
@@ -53,7 +55,7 @@ def is_light_grammar(input: object) -> bool:
     match input:
         case Choices(choices):
             return sum(map(len, choices)) + len(choices) <= _GRAMMAR_CHARACTERS
-        case Regex(pattern) if len(pattern) <= _REGEX_CHARACTERS:
+        case Regex(pattern) if len(pattern) <= _REGEX_CHARACTERS and not _FLAGS.search(pattern):
             counts = re.findall(r"\d+", "".join(re.findall(r"\{[^}]*\}", pattern)))
             return len(pattern) * math.prod(max(1, int(n)) for n in counts) <= _REGEX_CHARACTERS
         case JsonSchema(schema):
