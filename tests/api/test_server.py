@@ -5,10 +5,11 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -222,3 +223,19 @@ def test_a_body_of_countless_small_values_is_refused_before_it_is_parsed(server)
     body = b'{"model": "chat", "prompt": "a", "metadata": {"a": [%b[]]}}' % (b"[]," * 300_000)
     response = server.client.post("/v1/completions", content=body, headers=SHOP)
     assert (response.status_code, "262144 arrays and objects" in response.text) == (413, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lowers another process's limit")
+def test_running_out_of_descriptors_is_logged_and_passes(server):
+    url, process = httpx.URL(server.url), psutil.Process(server.process.pid)
+    soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (few := process.num_fds() + 5, hard))
+    try:
+        with ExitStack() as connections:
+            for _ in range(few):
+                with suppress(ConnectionError):
+                    connections.enter_context(socket.create_connection((url.host, url.port)))
+            server.logged(f"no file descriptors are left of {few}")
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, (soft, hard))
+    assert server.client.get("/health").status_code == 200

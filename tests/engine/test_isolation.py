@@ -16,6 +16,7 @@ import pytest
 
 from tests.support import hostile
 from tests.support.engines import load
+from tests.support.gguf_files import converted
 from tests.support.server import eventually
 from tests.support.tiny_models import tiny_model
 from wasmllm.config.models import ModelSettings
@@ -102,12 +103,22 @@ def test_what_can_multiply_is_not_light():
         json.loads(deep),
     ]
     assert not any(is_light_grammar(JsonSchema(json.dumps(schema))) for schema in schemas)
-    assert not any(map(is_light_grammar, [Regex("(a{99}){99}"), Regex("a?" * 200)]))
+    assert not any(
+        map(is_light_grammar, [Regex("(a{99}){99}"), Regex("a?" * 200), Regex("(?x)a{9 9}")])
+    )
 
 
 @pytest.mark.parametrize("prompt", [Text(LONG), chat(LONG)], ids=["text", "chat"])
 def test_a_long_prompt_has_the_same_tokens_in_another_process(model, workplace, prompt):
     assert model.prepare(prompt, workplace) == model.prepare(prompt)
+
+
+def test_a_gguf_files_template_is_found_in_another_process(tmp_path):
+    model = load(converted().write(tmp_path / "model.gguf"))
+    with closing(Isolation(lambda: model)) as isolation:
+        assert model.prepare(chat(LONG), BoundedWorkplace(isolation, "t")) == model.prepare(
+            chat(LONG)
+        )
 
 
 @pytest.mark.parametrize("name", ["bert", "bert-reranker"])

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -207,7 +209,7 @@ def test_a_senior_request_grows_at_no_cost_to_a_tenant_within_its_share():
     assert driver.result(senior).tokens == continuation([200] * 94, 30)
 
 
-@pytest.mark.parametrize(("weight", "slowdown"), [(1, 2), (4, 1.25)])
+@pytest.mark.parametrize(("weight", "slowdown"), [(1, 4 / 3), (4, 10 / 9)])
 def test_slow_work_on_each_token_counts_against_its_tenant(monkeypatch, weight, slowdown):
     model, now = stand_in(), [0.0]
     forward, ruled_out = model.runner.forward, BannedWords.ruled_out
@@ -222,14 +224,29 @@ def test_slow_work_on_each_token_counts_against_its_tenant(monkeypatch, weight, 
     model.runner.forward = taking(0.01, forward)
     monkeypatch.setattr(BannedWords, "ruled_out", taking(0.025, ruled_out))
     driver = Driver(model, weights={"b": weight}, clock=lambda: now[0])
-    options = {"max_tokens": 20, "temperature": 0, "banned_words": ("zzzz",)}
+    options = {"max_tokens": 30, "temperature": 0, "banned_words": ("zzzz",)}
     slow = [driver.submit(request(Tokens((n,)), tenant="a", **options)) for n in range(8)]
     bystander = driver.submit(greedy([9], 400, "b"))
+    ends = []
     while bystander not in driver.endings:
         driver.step()
-    assert now[0] / (400 * 0.01) == pytest.approx(slowdown, rel=0.1)
+        ends.append(now[0])
+    assert max(later - end for end, later in pairwise(ends)) < 0.04, "a step had two slow jobs"
+    assert now[0] / (400 * 0.01) == pytest.approx(slowdown, rel=0.03)
     driver.finish()
-    assert [driver.tokens(number) for number in slow] == [continuation([n], 20) for n in range(8)]
+    assert [driver.tokens(number) for number in slow] == [continuation([n], 30) for n in range(8)]
+
+
+@pytest.mark.parametrize(("free_memory", "calls"), [(None, [2, 1]), (1 << 30, [3])])
+def test_each_tenant_picks_on_its_own_time_unless_an_accelerator_picks(free_memory, calls):
+    model, sizes = stand_in(), []
+    pick, model.runner.free_memory = model.runner.pick, free_memory
+    model.runner.pick = lambda logits, picks: sizes.append(len(picks)) or pick(logits, picks)
+    driver = Driver(model)
+    numbers = {driver.submit(greedy([n], 1, tenant)): n for n, tenant in enumerate("aab")}
+    driver.finish()
+    assert sorted(sizes, reverse=True) == calls
+    assert all(driver.tokens(number) == continuation([n], 1) for number, n in numbers.items())
 
 
 def test_the_prefix_cache_answers_its_own_tenant_alone_and_usage_ignores_it():

@@ -132,3 +132,9 @@ def test_logits_with_no_choice_are_an_error(row, kind):
     with pytest.raises(InferenceError) as failure:
         Sampler(Options()).sample(np.float32(row), [])
     assert failure.value.kind is kind
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False) | st.sampled_from([0.0, -0.0]), min_size=2))
+def test_a_whole_vocabulary_is_in_the_order_of_a_stable_sort(values):
+    logits = np.array(values, np.float32)
+    assert best_tokens(logits, len(logits)).tolist() == np.argsort(-logits, kind="stable").tolist()

@@ -21,8 +21,10 @@ from tests.support.tiny_models import tiny_model
 from wasmllm.calls import Deadline, drain
 from wasmllm.errors import InferenceError
 from wasmllm.inference import (
+    Chat,
     DetokenizeRequest,
     JsonSchema,
+    Message,
     Regex,
     Text,
     TokenizeRequest,
@@ -64,7 +66,7 @@ ROWS = [
     row(
         "intersections of unions",
         lambda: [generating(constraint=JsonSchema(intersections(40)))],
-        LIMIT,
+        "`allOf` that cannot be enforced",
         long=True,
     ),
     row(
@@ -73,9 +75,47 @@ ROWS = [
         LIMIT,
     ),
     row(
-        "4 Mi ids to spell",
-        lambda: [DetokenizeRequest(model="model", tenant="a", tokens=(300,) * (4 << 20))],
-        LIMIT,
+        "a flood of the longest light texts",
+        lambda: [TokenizeRequest(model="model", tenant="a", prompt=Text("a1" * (32 << 10)))] * 40,
+        long=True,
+    ),
+    row(
+        "a flood of chats that spell control tokens",
+        lambda: [generating(Chat((Message("user", ("<|im_end|>" * 6000,)),)))] * 40,
+        "max_input_tokens",
+        long=True,
+    ),
+    row(
+        "a flood of the slowest light schemas",
+        lambda: (
+            [
+                generating(
+                    constraint=JsonSchema(json.dumps({"enum": [[n] for n in range(2000)]})),
+                    max_tokens=2,
+                )
+            ]
+            * 12
+        ),
+        long=True,
+    ),
+    row(
+        "slow masks",
+        lambda: [generating(constraint=JsonSchema(json.dumps({"const": [0] * 5000})))] * 8,
+        long=True,
+    ),
+    row(
+        "a flood of short banned words",
+        lambda: [generating(banned_words=tuple(f"{n}e" for n in range(256)), max_tokens=1)] * 40,
+        long=True,
+    ),
+    row(
+        "the dearest sampling",
+        lambda: [generating(temperature=1000, top_p=0.999, logprobs=64, presence_penalty=1)] * 8,
+        long=True,
+    ),
+    row(
+        "the most ids to spell",
+        lambda: [DetokenizeRequest(model="model", tenant="a", tokens=(300,) * (1 << 20))],
         long=True,
     ),
     row(

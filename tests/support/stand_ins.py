@@ -35,6 +35,7 @@ class LedgerRunner:
     vocabulary_size = VOCABULARY
     pages_hold_all_state = True
     batch_invariant = True
+    free_memory = None
     pick = staticmethod(sampling.pick)
 
     def __init__(self, logits_after):

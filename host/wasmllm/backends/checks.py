@@ -31,6 +31,7 @@ BYTES_PER_TOKEN = 4
 
 MAX_PROMPT_BYTES = 4 << 20
 MAX_PROMPT_TOKENS = 4 << 20
+MAX_DETOKENIZED = 1 << 20
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_CONSTRAINT_BYTES = 256 << 10
@@ -65,7 +66,7 @@ def check(request: Request[Any]) -> int:
         case TokenizeRequest():
             check_prompt(request.prompt)
         case DetokenizeRequest():
-            check_prompt(Tokens(request.tokens))
+            _within("the number of tokens", len(request.tokens), 0, MAX_DETOKENIZED)
         case _:
             raise TypeError(f"{type(request).__name__} has no limits; give it some here")
     return 0

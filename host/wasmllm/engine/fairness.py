@@ -1,10 +1,14 @@
 """Weighted fair shares of a model's tokens, and of the time between its steps."""
 
-from collections import deque
+import math
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
-_GRACE_SECONDS = 0.01
+_GRACE_SECONDS = 0.02
+_DEAR_SECONDS = 0.004
+"""For one job in one step. An ordinary mask or pick takes a small part of it."""
+_ALONE_AFTER_SECONDS = 10.0
 
 
 class _Owned(Protocol):
@@ -51,28 +55,47 @@ class FairShares:
 
 
 class Overtime:
-    """The loop's time on a tenant's own masks, stops and text, which its whole batch waits for.
+    """The loop's time on a tenant's own masks, stops and picks, which its whole batch waits for.
 
-    A tenant whose work takes more than its share of the loop sits out steps until it is even.
+    A tenant whose work takes more than its share of the loop sits out steps until it is even. One
+    whose jobs are dear gets half a share, and runs few at a time so that no step is long.
     """
 
     def __init__(self, shares: FairShares) -> None:
         self._shares = shares
         self._owed: dict[str, float] = {}
+        self._charged: dict[str, float] = {}
+        self._job_seconds: dict[str, float] = {}
+        self._alone_seconds = math.inf
 
     def charge(self, tenant: str, seconds: float) -> None:
-        self._owed[tenant] = self._owed.get(tenant, 0.0) + seconds
+        self._charged[tenant] = self._charged.get(tenant, 0.0) + seconds
 
-    def end_step(self, seconds: float, tenants: Collection[str]) -> None:
+    def end_step(self, seconds: float, tenants: Collection[str], batch: Iterable[_Owned]) -> None:
         """The step's time is shared among the tenants that had work. Nobody saves up credit."""
-        paid = self._shares.divide(seconds, tenants)
+        charged, self._charged = self._charged, {}
+        self._alone_seconds = self._alone_seconds + seconds if len(tenants) == 1 else 0.0
+        if self._alone_seconds > _ALONE_AFTER_SECONDS:
+            return
+        for tenant, jobs in Counter(job.tenant for job in batch).items():
+            self._job_seconds[tenant] = charged.get(tenant, 0.0) / jobs
         # A debt outlives its requests, or many short ones would never pay.
-        left = {tenant: owed - paid.get(tenant, 0.0) for tenant, owed in self._owed.items()}
-        self._owed = {tenant: owed for tenant, owed in left.items() if owed > 0}
+        for tenant, paid in self._shares.divide(seconds, tenants).items():
+            is_dear = len(tenants) > 1 and self._job_seconds.get(tenant, 0.0) > _DEAR_SECONDS
+            # The other half is for its rows in the forward passes, which are not charged.
+            owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid / (1 + is_dear)
+            self._owed[tenant] = max(0.0, owed)
 
-    def resting(self, tenants: Collection[str]) -> set[str]:
-        """Never all of them."""
+    def rations(self, tenants: Collection[str]) -> dict[str, int]:
+        """For those that are held back, how many jobs they may run next. Never none for all."""
+        if self._alone_seconds > _ALONE_AFTER_SECONDS:
+            return {}
+        rations = {
+            tenant: max(1, int(_GRACE_SECONDS / seconds))
+            for tenant in tenants
+            if (seconds := self._job_seconds.get(tenant, 0.0)) > _DEAR_SECONDS
+        }
         owing = {tenant for tenant in tenants if self._owed.get(tenant, 0.0) > _GRACE_SECONDS}
         if owing and len(owing) == len(tenants):
             owing.remove(min(owing, key=self._owed.__getitem__))
-        return owing
+        return rations | dict.fromkeys(owing, 0)

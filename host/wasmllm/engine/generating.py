@@ -49,6 +49,7 @@ class GeneratorEngine:
         self._clock = clock
         self._overtime = Overtime(shares := FairShares(weights))
         self._runner = model.runner
+        self._is_on_cpu = model.runner.free_memory is None
         self._runner.reserve(limits.kv_pages)
         self._intake = Intake(model, limits, speculate)
         self._pool = PagePool(limits.kv_pages, self._runner.copy_page)
@@ -116,16 +117,18 @@ class GeneratorEngine:
 
     def step(self) -> list[Event]:
         tenants, step_began = self._scheduler.tenants, self._clock()
-        batch = self._scheduler.schedule(self._overtime.resting(tenants))
+        batch = self._scheduler.schedule(rations := self._overtime.rations(tenants))
         self._batch_size = len(batch)
         # Drafts ride free only while a step is so small that it waits for memory.
         spare = max(0, MAX_DRAFT + 1 - sum(batch.values())) // max(1, len(batch))
-        drafts = self._drafts(batch, spare) if spare else {}
+        # Each guess has its own mask and pick, so a tenant that is held back gets none.
+        guessing = {job: length for job, length in batch.items() if job.tenant not in rations}
+        drafts = self._drafts(guessing, spare) if spare else {}
         began = time.perf_counter()
         events = self._run({job: self._plan(job, batch[job], drafts.get(job, [])) for job in batch})
         if spare:
             self._small_step_seconds = time.perf_counter() - began
-        self._overtime.end_step(self._clock() - step_began, tenants)
+        self._overtime.end_step(self._clock() - step_began, tenants, batch)
         return events
 
     @property
@@ -180,14 +183,26 @@ class GeneratorEngine:
             return [self._fail(number, error) for number in {job.number for job in steps}]
         events: list[Event] = []
         ends = accumulate(step.logits for step in steps.values())
-        turns = [self._turn(job, step, next(ends), events) for job, step in steps.items()]
-        # One call picks for the whole batch. Only a draft that is right so far needs another.
+        turns = {self._turn(job, step, next(ends), events): job for job, step in steps.items()}
         asked = {turn: picks for turn in turns if (picks := next(turn))}
+        # An accelerator picks for the whole batch in one call. A CPU picks row by row anyway, so
+        # there each tenant has its own call, and is charged for it.
+        groups: dict[str | None, dict[_Turn, list[Pick]]] = {}
+        for turn, picks in asked.items():
+            groups.setdefault(turns[turn].tenant if self._is_on_cpu else None, {})[turn] = picks
+        for tenant, group in groups.items():
+            self._answer(logits, group, tenant)
+        return events
+
+    def _answer(self, logits: Any, asked: dict[_Turn, list[Pick]], payer: str | None) -> None:
+        """Only a draft that is right so far needs a second call."""
         while asked:
+            began = self._clock()
             picked = iter(self._pick(logits, list(asked.values())))
+            if payer is not None:
+                self._overtime.charge(payer, self._clock() - began)
             answers = {turn: _resume(turn, [*islice(picked, len(asked[turn]))]) for turn in asked}
             asked = {turn: picks for turn, picks in answers.items() if picks}
-        return events
 
     def _pick(self, logits: Any, asked: list[list[Pick]]) -> list[Picked | Exception]:
         try:

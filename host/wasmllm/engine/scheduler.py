@@ -1,7 +1,7 @@
 """Which sequences run in the next step, and how far. It touches no tensor."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -98,24 +98,33 @@ class Scheduler(Generic[Job]):
         if job in self._admitted:
             self._release(job)
 
-    def schedule(self, resting: Collection[str] = ()) -> dict[Job, int]:
-        """The jobs of the next step, each with the number of its pending tokens to compute."""
-        ready = [job for job in self._arrived if not job.paused and job.tenant not in resting]
-        tenants = {job.tenant for job in ready}.union(resting)
+    def schedule(self, rations: Mapping[str, int]) -> dict[Job, int]:
+        """The jobs of the next step, each with the number of its pending tokens to compute.
+
+        A tenant in `rations` runs no more jobs than that.
+        """
+        ready = [job for job in self._arrived if not job.paused]
+        tenants, left = {job.tenant for job in ready}, dict(rations)
         decoding = any(job.pending == 1 for job in ready)
         divisor = SHARED_STEP_DIVISOR if decoding else 1
         batch: _Batch[Job] = _Batch(max(1, self._max_prefill_tokens // divisor), tenants)
         for job in self._shares.in_turn(ready):
             if len(batch.lengths) == self._max_batch_size:
                 break
+            if left.get(job.tenant) == 0:
+                continue
             if length := self._place(job, batch):
+                if job.tenant in left:
+                    left[job.tenant] -= 1
                 batch.lengths[job] = length
                 self._shares.charge(job.tenant, length)
             elif job not in self._admitted:
                 self._pool.release(job.table, job.tokens)
-        if resting and not batch.lengths:
-            return self.schedule()  # The others wait for pages that only the resting can free.
-        self._shares.end_step({job.tenant for job in ready if job not in batch.lengths})
+        if rations and not batch.lengths:
+            # The others wait for pages that only those who are held back can free.
+            return self.schedule({})
+        waiting = {job.tenant for job in ready if job not in batch.lengths}
+        self._shares.end_step(waiting.difference(rations))
         return batch.lengths
 
     def advance(self, job: Job, computed: int) -> None:

@@ -1,8 +1,10 @@
 """Listening, and stopping gracefully."""
 
 import asyncio
+import errno
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _FAREWELL_SECONDS = 0.25
 """For the last answers to leave, once their requests have been stopped."""
 _OPEN_FILES = 65536
+_LOOK_SECONDS, _REPEAT_SECONDS = 0.25, 60.0
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 Work = Coroutine[None, None, None]
@@ -117,6 +120,7 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         async with anyio.create_task_group() as chores:
+            chores.start_soon(_watch_open_files)
             for chore in self._chores:
                 chores.start_soon(chore, self._start)
             await super().main_loop()
@@ -150,6 +154,22 @@ class _Server(uvicorn.Server):
         await anyio.sleep(_FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+async def _watch_open_files() -> None:
+    """With none left, the event loop resets each new connection and says nothing."""
+    while True:
+        await anyio.sleep(_LOOK_SECONDS)
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                logger.error(
+                    "no file descriptors are left of %d, so new connections are reset; raise the "
+                    "limit (`ulimit -n`), or bound connections in a proxy",
+                    resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+                )
+                await anyio.sleep(_REPEAT_SECONDS)
 
 
 def _allow_open_files() -> None:

@@ -46,13 +46,21 @@ def best_tokens(logits: Logits, count: int) -> Ids:
     if count == 1:
         return np.array([logits.argmax()])
     if count >= len(logits):
-        return np.argsort(-logits, kind="stable")
+        return _in_order(logits)
     # The count-th highest of the lanes' maxima bounds the answer from below, for one quick pass
     # over the vocabulary where a partition takes ten times as long.
     lanes = whole and count <= _LANES // 4
     peaks = logits[:whole].reshape(-1, _LANES).max(axis=0) if lanes else logits
     ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def _in_order(logits: Logits) -> Ids:
+    """A stable sort is far slower than one of integers that hold both value and id."""
+    bits = (0 - logits).astype(np.float32, copy=False).view(np.int32)
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32 | np.arange(len(logits))
+    keys.sort()
+    return (keys & 0xFFFFFFFF).astype(np.intp, copy=False)
 
 
 def log_normaliser(logits: Logits) -> float:
