@@ -34,19 +34,20 @@ class Forker:
         self._lock = threading.Lock()
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
+    def start(self) -> None:
+        """Ahead of a `fork`, so that the caller can do other things while the parent loads."""
+        with self._lock:
+            self._control()
+
     def fork(self) -> tuple[socket.socket, socket.socket]:
         """A new process's channel and lifeline. Raises `OSError`."""
         with self._lock, ExitStack() as ours, ExitStack() as theirs:
-            if self._parent is None or self._parent[0].poll() is not None:
-                if self._parent:
-                    self._parent[1].close()
-                self._parent = self._start()
-            ends, descriptors = [], []
+            control, ends, descriptors = self._control(), [], []
             for _ in range(2):
                 near, far = socket.socketpair()
                 ends.append(ours.enter_context(near))
                 descriptors.append(theirs.enter_context(far).fileno())
-            socket.send_fds(self._parent[1], [b"\0"], descriptors)
+            socket.send_fds(control, [b"\0"], descriptors)
             ours.pop_all()
             return ends[0], ends[1]
 
@@ -62,7 +63,14 @@ class Forker:
                 process.kill()
                 process.wait()
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    def _control(self) -> socket.socket:
+        if self._parent is None or self._parent[0].poll() is not None:
+            if self._parent:
+                self._parent[1].close()
+            self._parent = self._spawn()
+        return self._parent[1]
+
+    def _spawn(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         given = self._stdin()
         ours, theirs = socket.socketpair()
         with ours, theirs:

@@ -1,5 +1,6 @@
 """Turning requests for a generator into jobs, off the engine's thread."""
 
+import threading
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,8 @@ class Intake:
         self._limits = limits
         # Checking a draft is exact only if a logit does not depend on what is computed with it.
         self._speculate = speculate and model.runner.batch_invariant
+        self._loading = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
 
     def generation(
         self, number: int, request: GenerateRequest, workplace: Workplace
@@ -117,21 +120,27 @@ class Intake:
             return None
         from wasmllm.engine.grammar import Grammar, constraint_source
 
-        source = workplace.grammar(constraint_source, request.options.constraint)
-        return Grammar(self._vocabulary, source)
+        vocabulary = self._vocabulary_for(request.options.constraint, workplace)
+        return Grammar(vocabulary, workplace.grammar(constraint_source, request.options.constraint))
 
     def _tools(self, prompt: Prompt, workplace: Workplace) -> "ToolCalls | None":
         if not (isinstance(prompt, Chat) and prompt.may_call_tools):
             return None
         from wasmllm.engine.tool_calls import ToolCalls
 
-        return ToolCalls(prompt, self._model, self._vocabulary, workplace)
+        return ToolCalls(
+            prompt, self._model, self._vocabulary_for(prompt.tools, workplace), workplace
+        )
 
-    @cached_property
-    def _vocabulary(self) -> "LLTokenizer":
+    def _vocabulary_for(self, input: object, workplace: Workplace) -> "LLTokenizer":
+        """The first time, it loads while the workplace gets ready."""
         from wasmllm.engine.grammar import load_vocabulary
 
-        return load_vocabulary(self._model)
+        with self._loading:
+            if self._vocabulary is None:
+                workplace.expect_grammar(input)
+                self._vocabulary = load_vocabulary(self._model)
+            return self._vocabulary
 
     @cached_property
     def _spellings(self) -> Spellings:

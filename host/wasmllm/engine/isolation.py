@@ -77,6 +77,10 @@ class BoundedWorkplace(Workplace):
         result: Result = self._apart(self._isolation.with_model, refusal, task, input)
         return result
 
+    def expect_grammar(self, input: object) -> None:
+        if not is_light_grammar(input):
+            self._isolation.plain.start()
+
     def grammar(self, write: Callable[[Input], str], input: Input) -> str:
         if is_light_grammar(input):
             return write(input)

@@ -21,6 +21,9 @@ class Workplace:
         """Use the model's tokenizer or template. The task cannot count on its runner."""
         return task(model, input)
 
+    def expect_grammar(self, input: object) -> None:
+        """A call of `grammar` for this will follow."""
+
     def grammar(self, write: Callable[[Input], str], input: Input) -> str:
         """The source of a grammar that is safe to compile."""
         return write(input)
