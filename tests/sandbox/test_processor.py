@@ -108,6 +108,17 @@ def test_a_newcomer_runs_at_once_and_another_makes_room_at_the_next_tick():
     assert len(machine.running()) == 2
 
 
+def test_the_cores_count_as_shared_between_a_neighbours_requests():
+    machine, neighbour = Machine(2), tenant("b")
+    machine.start(tenant("a"), 4)
+    for _ in range(5):
+        machine.processor.leave(machine.start(neighbour))
+        machine.run(50)
+        assert machine.processor.is_shared
+    machine.run(60)
+    assert not machine.processor.is_shared
+
+
 def test_a_moments_sleep_after_each_slice_gains_nothing():
     machine = Machine(2)
     machine.start(tenant("sleeps"), 48)

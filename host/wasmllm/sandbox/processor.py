@@ -145,6 +145,8 @@ class Processor:
             turn.tenant.guests -= 1
             if not turn.tenant.guests:
                 del self._present[turn.ledger]
+                if self._present:
+                    self._company_until = self._clock() + _COMPANY_SECONDS
 
     def _has_company(self, now: float) -> bool:
         return len(self._present) > 1 or now < self._company_until
