@@ -387,7 +387,7 @@ def codec(kind: Type | None) -> Codec:
             )
         case types.ResultType():
             result = _Cases((kind.ok, kind.err), lambda i, x: Err(x) if i else Ok(x), _split_result)
-            result.cost += 240  # An exception is a large object.
+            result.cost += 272  # An exception is a large object.
             return result
         case types.FlagsType():
             return _Flags(kind.names)
