@@ -25,5 +25,6 @@ def run(bench: Bench) -> Iterator[Result]:
 
 
 def _milliseconds(server: Server, name: str) -> float:
+    server.connection.close()  # It may have been idle for longer than the host keeps one.
     routed = Server(server.connection, server.process, 0, f"/{name}")
     return 1000 * statistics.median(seconds(routed.hello) for _ in range(REQUESTS_IN_A_ROUND))
