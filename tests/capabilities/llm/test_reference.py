@@ -55,7 +55,7 @@ def test_greedy_text_and_counts_are_those_of_transformers(host, reference):
         text, length, tokens = reference(given, max_new_tokens=20)
         assert (result.text, result.tokens, result.finish_reason) == (text, tokens, reason)
         assert result.usage == llm.Usage(length, len(tokens))
-    assert (spin.text, vars(spin.usage)) == (completed.text, vars(completed.usage))
+    assert (spin.text, llm.Usage(**vars(spin.usage))) == (completed.text, completed.usage)
 
 
 @pytest.mark.parametrize("prompt", ["The sea is", [{"role": "user", "content": QUESTION}]])
