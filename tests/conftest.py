@@ -46,7 +46,6 @@ def gpu(monkeypatch):
     if not HAS_GPU:
         pytest.skip("needs a CUDA device")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setenv("WASMLLM_FUSED_GPU", "1")
     if VISIBLE_DEVICES is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_DEVICES)
 

@@ -1,7 +1,6 @@
 """A Llama of 8B shape on a GPU, beside transformers."""
 
 import itertools
-import os
 import random
 import string
 import sys
@@ -37,7 +36,6 @@ def run(bench: Bench) -> Iterator[Result]:
         return
     import transformers
 
-    os.environ["WASMLLM_FUSED_GPU"] = "1"
     bench.notes.append(
         f"On one {torch.cuda.get_device_name()}, in bfloat16, with torch {torch.__version__} and "
         f"transformers {transformers.__version__}."

@@ -1,5 +1,6 @@
 """The Triton kernels against transformers: on a GPU, or else in Triton's interpreter."""
 
+import copy
 import logging
 import sys
 from contextlib import closing
@@ -16,6 +17,7 @@ from tests.support.reference import (
     relative_error,
     run_together,
     transformers_logits,
+    transformers_model,
 )
 from tests.support.tiny_models import Recipe, build_model, tiny_model
 from wasmllm.calls import Deadline, drain
@@ -91,6 +93,20 @@ def runner_of(best_device):
 def worst_error(path, sequences, logits):
     pairs = zip(logits, sequences, strict=True)
     return max(relative_error(rows, transformers_logits(path, tokens)) for rows, tokens in pairs)
+
+
+def bfloat16_limit(reference, sequences):
+    """On some random weights, transformers itself loses more in bfloat16 than the usual limit."""
+    narrow = copy.deepcopy(reference).bfloat16()
+    with torch.inference_mode():
+        pairs = [
+            [
+                model(torch.tensor([tokens])).logits[0].float().numpy()
+                for model in (narrow, reference)
+            ]
+            for tokens in sequences
+        ]
+    return max(LIMITS["bfloat16"], *(relative_error(*pair) for pair in pairs))
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -200,7 +216,8 @@ class TestOnAGpu:
         assert type(runner) is FusedRunner
         assert runner.batch_invariant
         together = run_together(runner, SEQUENCES)
-        assert worst_error(path, SEQUENCES, together) < LIMITS["bfloat16"]
+        limit = bfloat16_limit(transformers_model(path), SEQUENCES)
+        assert worst_error(path, SEQUENCES, together) < limit
         for chunks in ((1,), (40, 100), (1000,)):
             for tokens, logits in zip(SEQUENCES, together, strict=True):
                 assert np.array_equal(run_together(runner, [tokens], chunks)[0], logits)
@@ -217,7 +234,8 @@ class TestOnAGpu:
         sequences = [random_tokens(count) for count in (70, 300, 90)]
         together = run_together(model.runner, sequences, adapters=versions)
         for reference, tokens, logits in zip(references, sequences, together, strict=False):
-            assert relative_error(logits, peft_logits(reference, tokens)) < LIMITS["bfloat16"]
+            limit = bfloat16_limit(reference, [tokens])
+            assert relative_error(logits, peft_logits(reference, tokens)) < limit
         for chunks in ((1,), (1000,)):
             for tokens, version, logits in zip(sequences, versions, together, strict=True):
                 [alone] = run_together(model.runner, [tokens], chunks, adapters=[version])

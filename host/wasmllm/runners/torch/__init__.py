@@ -9,7 +9,7 @@ from wasmllm.runners.torch.checkpoint import class_config, load_module
 from wasmllm.runners.torch.decoder import Decoder
 from wasmllm.runners.torch.encoder import TorchEncoder
 from wasmllm.runners.torch.fused import cuda_runner
-from wasmllm.runners.torch.paged import PagedRunner, takes_fast_path
+from wasmllm.runners.torch.paged import PagedRunner
 from wasmllm.runners.torch.recurrent import RecurrentRunner
 from wasmllm.runners.torch.sequence_to_sequence import EncoderDecoder
 from wasmllm.runners.torch.vision import VISION_TYPES, ImageReader, VisionDecoder
@@ -30,7 +30,7 @@ def load_generator(
         decoder = VisionDecoder(module, reader) if reader else kind(module)
         if not decoder.only_attention:
             return RecurrentRunner(decoder), reader
-        paged = cuda_runner if takes_fast_path(decoder.device) else PagedRunner
+        paged = cuda_runner if decoder.device.type == "cuda" else PagedRunner
         return paged(decoder, torch.float16 if choice.kv_cache_dtype else None), reader
     except Exception as error:  # Whatever the architecture's own code raises.
         raise ModelError(

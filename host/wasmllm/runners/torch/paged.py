@@ -5,7 +5,6 @@ gathers every sequence into one left-padded batch. That needs no help from the a
 attention code, so ALiBi, sliding windows and encoder-decoders all work unchanged.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +22,6 @@ from wasmllm.runners.torch.decoder import Decoder, end_of, wanted_rows
 FREE_PADDING_TOKENS = 32
 FREE_PADDING_SLOTS = 2048
 """So much padding costs less than another pass over the weights."""
-
-FAST_PATH_VARIABLE = "WASMLLM_FUSED_GPU"
-
-
-def takes_fast_path(device: torch.device) -> bool:
-    """Only on request, since that path has not yet run on a GPU."""
-    return device.type == "cuda" and os.environ.get(FAST_PATH_VARIABLE) == "1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +103,7 @@ class PagedRunner(Runner):
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> ArrayLike:
         logits = self._logits(steps)
-        if takes_fast_path(logits.device):
-            return device_sampling.DeviceLogits(logits)
-        return logits.cpu().numpy()
+        return device_sampling.DeviceLogits(logits) if logits.is_cuda else logits.cpu().numpy()
 
     def pick(self, logits: Any, picks: Sequence[Pick], /) -> list[Picked | Exception]:
         if isinstance(logits, device_sampling.DeviceLogits):
