@@ -58,9 +58,13 @@ def _speed(bench: Bench, name: str) -> Iterator[Result]:
 
 def _memory(bench: Bench, name: str) -> Iterator[Result]:
     adapters = _tables(bench, name, CONFIGURED, idle_unload_seconds=IDLE_SECONDS)
-    with serve(bench, {name: model(name), **adapters}, {"benchmark": 1, "other": 1}) as host:
+    # Or the prefix cache, which keeps a page of each adapter's prompt, would be most of the growth.
+    base = model(name, kv_cache_mib=16)
+    with serve(bench, {name: base, **adapters}, {"benchmark": 1, "other": 1}) as host:
         other = Host(host.port, host.process, "other")
-        _longest_gap(other, name)  # So that the base's own memory is all there.
+        _longest_gap(other, name)  # So that the base's own memory is all there,
+        for number in range(50):  # and its prefix cache's, and the guest's.
+            host.generate(name, f"{number} Hello", 1)
         worker = worker_of(host.process)
 
         def resident() -> list[float]:
