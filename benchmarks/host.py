@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from benchmarks.harness import Bench
 from benchmarks.inputs import END_TOKENS, model_path
-from wasmllm.building import build_guest
+from tests.support import guests
 
 Models = Mapping[str, Mapping[str, Any]]
 """The `[models]` tables of a runtime config."""
@@ -108,16 +109,22 @@ def write_config(bench: Bench, models: Models) -> Path:
 def built_guest(bench: Bench, name: str) -> Path:
     component = bench.scratch / f"{name}.wasm"
     if not component.exists():
-        build_guest(Path(__file__).parent / "guests" / name / "app.py", component)
+        shutil.copy(guests.built(f"benchmarks/guests/{name}/app.py"), component)
     return component
 
 
 @contextmanager
-def serve(bench: Bench, models: Models, weights: Mapping[str, int] | None = None) -> Iterator[Host]:
+def serve(
+    bench: Bench,
+    models: Models,
+    weights: Mapping[str, int] | None = None,
+    flags: Sequence[str] = (),
+) -> Iterator[Host]:
     """One app for each tenant that has a weight. The host that is given speaks as the first."""
     weights, log = weights or {"benchmark": 1}, bench.scratch / "host.log"
     config = write_config(bench, models)
     command = [*WASMLLM, "up", "--listen", "127.0.0.1:0", "--runtime-config-file", str(config)]
+    command += flags
     for tenant, weight in weights.items():
         manifest = bench.scratch / f"{tenant}.toml"
         manifest.write_text(

@@ -91,6 +91,10 @@ def run(bench: Bench) -> Iterator[Result]:
             work = f"Worst cosine to float32 of {title}"
             yield Result(work, "", mine, its, "ONNX Runtime int8", "none", at_least=0.999)
 
+    with serve(bench, models, flags=["--max-instance-reuse-count=100000"]) as host:
+        ours = functools.partial(host.embed, "MiniLM")
+        yield from compare("One short query, on a reused instance", ours, [QUERY], 1.0)
+
     with closing(open_backend(load_runtime_config(write_config(bench, models)))) as backend:
 
         def direct(batch: Sequence[str]) -> NDArray[np.float32]:
