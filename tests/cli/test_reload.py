@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 
@@ -139,6 +140,54 @@ def test_apps_come_and_go_with_their_folders_and_keep_their_state(tmp_path):
         shutil.rmtree(tmp_path / "apps/one")
         server.reload()
         assert (version(server), remember("two").text) == ("2", "two")
+
+
+def test_a_removed_apps_request_to_itself_reaches_no_other_app(tmp_path):
+    def url():
+        yield b"/ver"
+        shutil.rmtree(tmp_path / "apps/one")
+        server.reload()
+        yield b"sion"
+
+    write_app(tmp_path / "apps/one", "first", 'allowed_outbound_hosts = ["http://self"]', name="a")
+    write_app(tmp_path / "apps/two", "second", name="b")
+    with serve(tmp_path / "apps", cwd=tmp_path) as server:
+        assert server.client.post("/fetch", content="/version").text == "first"
+        assert "no longer served" in server.client.post("/fetch", content=url()).text
+
+
+def test_an_app_whose_manifest_has_gone_is_not_taken_for_a_folder_of_apps(tmp_path):
+    manifest = write_app(tmp_path, "real")
+    write_app(tmp_path / "fixture", "fixture")
+    with serve(tmp_path) as server:
+        manifest.unlink()
+        assert "there is no manifest" in server.reload()
+        assert version(server) == "real"
+
+
+def test_what_came_through_a_pipe_is_read_once(tmp_path):
+    def piped(text):
+        """As a shell's `<(...)` gives it."""
+        reading, writing = os.pipe()
+        os.write(writing, text.encode())
+        os.close(writing)
+        pipes.append(reading)
+        stack.callback(os.close, reading)
+        return f"/dev/fd/{reading}"
+
+    grants = 'key_value_stores = ["other"]\nallowed_outbound_hosts = ["{{ site }}"]'
+    manifest, pipes = write_app(tmp_path, 1, grants, top="variables.site.required = true"), []
+    with ExitStack() as stack:
+        flags = ["--runtime-config-file", piped('key_value_store.other.type = "spin"')]
+        flags += ["--variable", f"site=@{piped('http://self')}"]
+        with serve(manifest, *flags, pass_fds=pipes) as server:
+            server.client.post("/remember-other", content="kept")
+            assert "Reloaded" in server.reload()
+            assert server.client.post("/remember-other", content="new").text == "kept"
+            assert server.client.post("/fetch", content="/version").text == "1"
+        with serve(piped(write_app(tmp_path, 2, "").read_text()), pass_fds=pipes) as server:
+            assert "the reload failed" in server.reload()
+            assert version(server) == "2"
 
 
 def test_closing_its_terminal_stops_the_host(tmp_path):

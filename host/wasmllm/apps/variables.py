@@ -13,7 +13,7 @@ from dotenv.variables import parse_variables
 
 from wasmllm.config.manifest import Manifest
 from wasmllm.config.runtime import RuntimeConfig
-from wasmllm.config.schema import convert, read_text, read_toml, suggest
+from wasmllm.config.schema import convert, is_stream, read_text, read_toml, suggest
 from wasmllm.config.spin_tables import EnvironmentProvider, StaticProvider
 from wasmllm.errors import ConfigError
 
@@ -36,6 +36,12 @@ def read_flags(flags: Iterable[str]) -> dict[str, str]:
         else:
             raise ConfigError("write --variable as NAME=VALUE, NAME=@FILE or @FILE.toml")
     return values
+
+
+def names_stream(flag: str) -> bool:
+    """Whether a flag for `read_flags` can be read only once."""
+    value = flag if flag.startswith("@") else flag.partition("=")[2]
+    return value.startswith("@") and is_stream(Path(value[1:]))
 
 
 def resolve(

@@ -10,7 +10,7 @@ from msgspec import structs
 from wasmllm.config.compute import Compute, LocalCompute, RayCompute, RemoteCompute
 from wasmllm.config.limits import Limits
 from wasmllm.config.models import ADAPTER_KEYS, ModelSettings
-from wasmllm.config.schema import Count, Table, convert, read_toml
+from wasmllm.config.schema import Count, Table, convert, is_stream, read_toml
 from wasmllm.config.spin_tables import (
     KeyValueStore,
     LocalDatabase,
@@ -125,7 +125,7 @@ def load_runtime_config(
 
 def reread_for_apps(config: RuntimeConfig) -> RuntimeConfig:
     """With the tables of state and variables as its file has them now. The rest need a restart."""
-    if config.file is None:
+    if config.file is None or is_stream(config.file):
         return config
     fresh = load_runtime_config(config.file, overrides=config.overrides)
     tables = structs.replace(

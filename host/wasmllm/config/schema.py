@@ -53,6 +53,11 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text)
 
 
+def is_stream(path: Path) -> bool:
+    """Such as `/dev/stdin` or a shell's `<(...)`, which a second read would find empty."""
+    return path.is_fifo() or path.is_char_device()
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:

@@ -107,6 +107,9 @@ class Router:
         self.mounts = [mount for table in self._by_label.values() for mount in table]
         self._shared = sorted(self.mounts, key=lambda mount: mount.precedence)
 
+    def serves(self, label: str) -> bool:
+        return label in self._apps
+
     def find(self, authority: str, path: str) -> Mount | None:
         table = self._by_label.get(_first_part(authority), self._shared)
         return next((mount for mount in table if mount.fits(path)), None)

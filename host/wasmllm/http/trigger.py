@@ -1,4 +1,4 @@
-"""The ASGI app that routes each request to a fresh guest."""
+"""The ASGI app that routes each request to a guest."""
 
 import json
 import logging
@@ -63,6 +63,8 @@ class Trigger:
         elif link and link.depth > MAX_DEPTH:
             logger.warning("%s calls itself over %d deep; look for a loop", link.label, MAX_DEPTH)
             await client.say(508, f"The app's requests to itself go over {MAX_DEPTH} deep.\n")
+        elif link and not self._router.serves(link.label):  # Or another app would get it.
+            await client.say(404, "The app is no longer served.\n")
         elif link and is_chained:
             mount = self._router.find_component(link.label, host)
             await self._dispatch(mount, host, link, client)
