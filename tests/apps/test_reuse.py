@@ -102,6 +102,17 @@ def test_a_reload_starts_afresh(server, ask):
     assert ask() == 1
 
 
+def test_instances_that_wait_leave_the_app_room_for_another(tmp_path):
+    """Its memory holds one instance, and not two."""
+    (tmp_path / "wasmllm.toml").write_text("limits.app_memory_mib = 5")
+    sources = dict.fromkeys(["one", "two"], formats.built("inbound-module"))
+    manifest = formats.write_app(tmp_path / "spin.toml", sources, "")
+    with serve(manifest, "--max-instance-reuse-count=5") as server:
+        for name in sources:
+            assert server.client.post(f"/{name}/echo", content="hi").text == "hi"
+            time.sleep(0.5)  # A response can end before its guest does.
+
+
 def test_every_format_answers_its_own_client(tmp_path):
     def converse(name):
         for number in range(8):

@@ -37,7 +37,9 @@ class Reuse:
             first()
             instance = instance or stack.enter_context(self.spares.instantiate(guest))
             result = work(instance)
-            if guest.is_waiting and len(self._kept) < MAX_WAITING:
+            # Nothing frees one that waits, so they must not fill `limits.app_memory_mib`.
+            has_room = guest.ledger.memory.spare >= guest.ledger.memory.held
+            if guest.is_waiting and has_room and len(self._kept) < MAX_WAITING:
                 self._kept[guest] = instance, stack.pop_all()
             return result
 
