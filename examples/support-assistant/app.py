@@ -68,7 +68,7 @@ def ingest() -> int:
 
 def split(file: Path) -> Iterator[Entry]:
     for number, part in enumerate(file.read_text("utf-8-sig", errors="replace").split("\n\n")):
-        if (paragraph := " ".join(part.split())) and not paragraph.startswith("#"):
+        if paragraph := " ".join(re.sub(r"(?m)^#+ .*", "", part).split()):
             yield Entry(f"{file.name}#{number}", paragraph, {"article": file.name})
 
 

@@ -28,6 +28,11 @@ def test_an_answer_names_its_sources_once_the_nightly_job_has_run():
     assert "shipping.md#1" in ask("a", question)
 
 
+def test_text_right_under_a_heading_is_kept(tmp_path):
+    (article := tmp_path / "gifts.md").write_text("# Gifts\n\n## Cards\nThey never\nexpire.\n")
+    assert [entry.text for entry in app.split(article)] == ["They never expire."]
+
+
 def test_each_chat_is_remembered_for_a_month():
     for chat in "aab":
         ask(chat, "Hello")
