@@ -3,6 +3,7 @@
 import json
 import textwrap
 import threading
+import zipfile
 
 import pytest
 
@@ -90,6 +91,13 @@ def server(tmp_path_factory, model):
 
 def test_a_draft_sees_what_a_build_does_and_outlasts_later_edits(server):
     assert server.client.get("/").json() == ["first", ["Be brief.", None], [False, "on"]]
+
+
+def test_a_draft_leaves_out_the_files_that_hold_secrets(tmp_path):
+    for name in (".env", "wasmllm.toml"):
+        (tmp_path / name).write_text("key = 'secret'")
+    with zipfile.ZipFile(drafted(tmp_path).files[0].source) as archive:
+        assert archive.namelist() == ["app.py", "prompt.txt", "spin.toml", "words.py"]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from wasmllm.building.source import Source, read_source
 from wasmllm.capabilities import Grants, system
 from wasmllm.config.limits import Limits
 from wasmllm.config.manifest_tables import Component, Placement
+from wasmllm.config.runtime import LOCAL_FILE
 from wasmllm.errors import ComponentError
 from wasmllm.machine import cache_directory
 from wasmllm.sandbox import Exit, Guest, Sandbox
@@ -45,6 +46,8 @@ _USUAL_LIBRARIES = ("asyncio", "_strptime", "logging", "urllib.request", "uuid",
 """Any other part of the standard library is compiled by each request that imports it."""
 _SDK_MODULES = ("http", "http._asgi", "key_value", "sqlite", "variables")
 _NOT_THE_APPS = ("__pycache__", "node_modules")
+_SECRETS = (".env", LOCAL_FILE)
+"""The archive is a mounted file, so an app that serves all of `/` serves it too."""
 
 
 def draft(component: Component, directory: Path) -> Component | None:
@@ -97,11 +100,11 @@ def python_source(component: Component, directory: Path) -> Path | None:
 
 
 def _archive(app: Source, cache: Path) -> Path | None:
-    """A build lets the app's top level read all of its folder, so a draft does too."""
+    """As in a build, the app's top level can read its folder, though not the secrets there."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.comment = app.path.stem.encode()
-        for count, file in enumerate(app_files(app.folder)):
+        for count, file in enumerate(x for x in app_files(app.folder) if x.name not in _SECRETS):
             with suppress(FileNotFoundError, PermissionError, UnicodeError):
                 if count >= MAX_FILES or content.tell() + file.stat().st_size > MAX_BYTES:
                     return None
