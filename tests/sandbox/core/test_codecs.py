@@ -54,7 +54,7 @@ def test_lowering_gives_the_same_bytes_and_lifting_the_same_value_or_trap(
         (types.ResultType("u32", "u32"), Err(1000)),
         (types.FlagsType(tuple("abcdefg")), frozenset("abcdefg")),
     ],
-    ids=str,
+    ids=lambda each: str(sorted(each) if isinstance(each, frozenset) else each),
 )
 def test_a_list_is_charged_at_least_what_python_takes_for_it(
     sandbox, tmp_path, monkeypatch, element, value
