@@ -17,6 +17,8 @@ import psutil
 
 logger = logging.getLogger(__name__)
 
+_WINDOW_BYTES = 16 << 20
+
 
 def seal_of(file: Path) -> Path:
     return file.with_name(f".{file.name}.seal")
@@ -71,7 +73,12 @@ def _checksum(file: Path) -> str:
             # Whoever maps the file next gets the pages that are read here.
             with suppress(AttributeError, OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            return f"{zlib.crc32(memory):08x}"
+            checksum = 0
+            for start in range(0, len(memory), _WINDOW_BYTES):
+                with memoryview(memory) as whole:
+                    checksum = zlib.crc32(whole[start : start + _WINDOW_BYTES], checksum)
+                memory.madvise(mmap.MADV_DONTNEED)  # Or the whole file would count as resident.
+            return f"{checksum:08x}"
 
 
 def _write(file: Path, status: str, checksum: str) -> None:
