@@ -1,4 +1,4 @@
-"""check.c on every instruction set: on this processor under sanitizers, and emulated."""
+"""check/ on every instruction set: on this processor under sanitizers, and emulated."""
 
 import os
 import platform
@@ -30,8 +30,8 @@ def run(*command):
 def build(directory, flags, special=(), special_flags=(), compiler=COMPILER):
     """The sources named in `special` get `special_flags` in place of `flags`."""
     objects = []
-    for source in [HERE / "check.c", *SOURCES.glob("*.c")]:
-        objects.append(directory / f"{source.stem}.o")
+    for source in [*HERE.glob("check/*.c"), *SOURCES.glob("*.c")]:
+        objects.append(directory / f"{source.parent.name}-{source.stem}.o")
         own = special_flags if source.name in special else flags
         run(compiler, *FLAGS, *own, "-c", source, "-o", objects[-1])
     run(compiler, *FLAGS, *flags, *objects, "-lm", "-o", directory / "check")
