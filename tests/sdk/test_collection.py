@@ -9,6 +9,7 @@ import pytest
 from wasmllm_sdk import llm, sqlite
 from wasmllm_sdk._bindings.imports import llm_retrieval
 from wasmllm_sdk.collection import Collection, CollectionError, Entry
+from wasmllm_sdk.collection._filters import matches_all
 from wasmllm_sdk.testing import FakeLlm, FakeSqlite
 
 WORDS = "red green blue fox bird fish runs swims flies quickly slowly home".split()  # noqa: SIM905
@@ -83,7 +84,10 @@ def test_it_behaves_as_a_dict_that_is_searched_exactly(database, notes, seed):
         if step != "add":
             expected = {key: entry for key, entry in expected.items() if key not in matching}
         if step == "delete":
-            assert notes.delete(where=where) == len(matching)
+            # Alone, a filter that tests no key is refused.
+            assert notes.delete(matching if matches_all(where) else None, where=where) == len(
+                matching
+            )
         else:
             notes.add(iter(entries)) if step == "add" else notes.replace(entries, where=where)
             expected |= {entry.id: entry for entry in entries}
@@ -213,6 +217,8 @@ def test_a_write_that_fails_changes_nothing(database, notes):
         (lambda notes: notes.add([Entry(1, "text")]), "an id must be a string"),
         (lambda notes: notes.delete("id"), "a list of ids"),
         (lambda notes: notes.delete(where={}), "a list of ids, or a filter"),
+        (lambda notes: notes.delete(where={"$and": []}), "tests a key"),
+        (lambda notes: notes.delete(where={"$or": [{"n": 1}, {"$and": [{}]}]}), "tests a key"),
         (lambda notes: notes.search("a", limit=0), "from 1 to 1000"),
         (lambda notes: notes.search("a", mode="fuzzy"), "hybrid, vector, keyword"),
         (lambda notes: notes.search("a", where={"a": [1]}), r"use `\$in`"),

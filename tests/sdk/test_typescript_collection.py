@@ -147,6 +147,8 @@ def test_another_model_is_refused_until_it_replaces_everything(server):
         ('new collection.Collection(database, "a; b", {model: "m"})', "small letter"),
         ('notes.replace([], {team: "billing"})', "no option team"),
         ("notes.delete({where: {}})", "`replace([])` deletes all"),
+        ("notes.delete({where: {$and: []}})", "tests a key"),
+        ("notes.delete({where: {$or: [{n: 1}, {$and: [{}]}]}})", "tests a key"),
         ('notes.delete(["refund"])', "`{ ids }`"),
         ("notes.delete({where: {team: undefined}})", "compares `team`"),
         ("notes.count({where: {year: {$over: 1}}})", "`$over` is none of"),

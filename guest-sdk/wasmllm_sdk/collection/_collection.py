@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from wasmllm_sdk import _host, llm
-from wasmllm_sdk.collection._filters import Condition, condition, join, marks
+from wasmllm_sdk.collection._filters import Condition, condition, join, marks, matches_all
 from wasmllm_sdk.collection._tables import PROBE, Maker, Tables
 from wasmllm_sdk.collection._types import Entry, Match, Where
 from wasmllm_sdk.collection._writing import write
@@ -45,9 +45,12 @@ class Collection:
 
     def delete(self, ids: Iterable[str] | None = None, *, where: Where | None = None) -> int:
         """Delete the entries that have these ids and match `where`, and say how many there were."""
-        if isinstance(ids, str) or (ids is None and not where):
-            raise TypeError("delete takes a list of ids, or a filter; `replace([])` deletes all")
         chosen = self._condition(where)
+        if isinstance(ids, str) or (ids is None and matches_all(where or {})):
+            raise TypeError(
+                "delete takes a list of ids, or a filter that tests a key; "
+                "`replace([])` deletes all"
+            )
         if ids is not None:
             listed = json.dumps([_host.text(each, "an id") for each in ids])
             among = Condition("id IN (SELECT value FROM json_each(?))", [listed])

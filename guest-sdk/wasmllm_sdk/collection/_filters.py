@@ -35,6 +35,14 @@ def condition(table: str, where: Where) -> Condition:
     return join("$and", parts)
 
 
+def matches_all(where: Where) -> bool:
+    """Whether a valid filter holds with no key tested, as one built from an empty list may."""
+    return all(
+        key in _JOINS and (all if key == "$and" else any)(map(matches_all, _listed(key, wanted)))
+        for key, wanted in where.items()
+    )
+
+
 def join(operator: str, parts: list[Condition]) -> Condition:
     word, of_none = _JOINS[operator]
     sql = f" {word} ".join(part.sql for part in parts) or of_none

@@ -2,7 +2,7 @@
 
 import { embedNow, rerank } from "../llm/retrieval.js";
 import type { Connection } from "../sqlite/connection.js";
-import { type Condition, condition, join, marks, type Where } from "./filters.js";
+import { type Condition, condition, join, marks, matchesAll, type Where } from "./filters.js";
 import { PROBE, Tables } from "./tables.js";
 import { type Entries, type Entry, type Metadata, Write } from "./writing.js";
 
@@ -78,11 +78,15 @@ export class Collection {
     if (ids === undefined ? !Object.keys(where).length : !areIds) {
       throw new TypeError("delete takes `{ ids }` or `{ where }`; `replace([])` deletes all");
     }
+    const filtered = this.#chosen(options, "ids");
+    if (!ids && matchesAll(where)) {
+      throw new TypeError("delete takes a filter that tests a key; `replace([])` deletes all");
+    }
     const listed = {
       sql: "id IN (SELECT value FROM json_each(?))",
       parameters: [JSON.stringify(ids)],
     };
-    const chosen = join("$and", [this.#chosen(options, "ids"), ...(ids ? [listed] : [])]);
+    const chosen = join("$and", [filtered, ...(ids ? [listed] : [])]);
     return this.#tables.locked(() => {
       if (!this.#tables.maker()) return 0;
       this.#tables.execute(`DELETE FROM ${this.#entries} WHERE ${chosen.sql}`, chosen.parameters);

@@ -37,6 +37,14 @@ export function condition(table: string, where: unknown): Condition {
   return join("$and", parts);
 }
 
+/** Whether a valid filter holds with no key tested, as one built from an empty array may. */
+export function matchesAll(where: Where): boolean {
+  return Object.entries(where).every(([key, wanted]) => {
+    const parts = wanted as readonly Where[];
+    return key === "$and" ? parts.every(matchesAll) : key === "$or" && parts.some(matchesAll);
+  });
+}
+
 export function join(operator: "$and" | "$or", parts: Condition[]): Condition {
   const [word, ofNone] = operator === "$and" ? [" AND ", "1"] : [" OR ", "0"];
   const sql = parts.map((part) => part.sql).join(word) || ofNone;
