@@ -414,6 +414,9 @@ def test_an_error_is_a_status_before_the_first_piece_and_a_cut_after_it(server, 
     server.logged("RangeError: not for clients")
     teapot = post(server, 'throw new http.HttpError(418, "tea")')
     assert (teapot.status_code, teapot.text) == (418, "tea\n")
+    for status in (204, 205, 304):
+        bodiless = post(server, f"throw new http.HttpError({status})")
+        assert (bodiless.status_code, bodiless.text) == (status, "")
 
 
 def test_bytes_that_are_sent_stay_whole_for_their_owner(server):

@@ -16,6 +16,8 @@ export class HttpError extends Error {
 }
 
 const PARAMETER = "spin-path-match-";
+/** `Response` refuses a body with these. */
+const BODILESS = [204, 205, 304];
 /** The model's errors that a client can do something about. */
 const STATUSES = new Map<unknown, number>([
   [llm.InvalidInputError, 400],
@@ -75,5 +77,6 @@ function failure(error: unknown): Response {
   }
   const wait = error instanceof llm.LlmError ? error.retryAfter : undefined;
   const headers: HeadersInit = wait === undefined ? {} : { "retry-after": String(Math.ceil(wait)) };
-  return new Response(`${error.message}\n`, { status, headers });
+  const body = BODILESS.includes(status) ? null : `${error.message}\n`;
+  return new Response(body, { status, headers });
 }
