@@ -49,6 +49,8 @@ def handle(request):
         case "/":
             now = os.path.exists("prompt.txt"), os.environ["MODE"]
             return http.JsonResponse([words.WORD, AT_IMPORT, now])
+        case "/file":
+            return http.FileResponse("/", request.text())
         case "/after":
             response = http.Response(iter(["accepted"])).after(divmod, 1, 0)
             return response.after(note, "after", request.text())
@@ -91,6 +93,13 @@ def server(tmp_path_factory, model):
 
 def test_a_draft_sees_what_a_build_does_and_outlasts_later_edits(server):
     assert server.client.get("/").json() == ["first", ["Be brief.", None], [False, "on"]]
+
+
+@pytest.mark.parametrize("path", [".wasmllm-draft.zip", "/./.wasmllm-draft.zip/."])
+def test_a_site_at_the_root_does_not_serve_a_drafts_source(server, path):
+    exists = f"import pathlib; result = pathlib.Path('/', {path!r}).is_file()"
+    assert server.client.post("/run", content=exists).text == "True"
+    assert server.client.post("/file", content=path).status_code == 404
 
 
 def test_a_draft_leaves_out_the_files_that_hold_secrets(tmp_path):

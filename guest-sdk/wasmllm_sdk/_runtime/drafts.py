@@ -11,10 +11,8 @@ from functools import partial
 from typing import Any
 
 from wasmllm_sdk._bindings import Err
-from wasmllm_sdk._runtime.files import APP, File, Files
+from wasmllm_sdk._runtime.files import APP, DRAFT, File, Files
 
-_ARCHIVE = "/.wasmllm-draft.zip"
-"""The app's folder. Its comment is the name of the app's module."""
 _TRIAL = "WASMLLM_DRAFT_TRIAL"
 """If this is set, a request only imports the app, and answers with the error or with none."""
 
@@ -54,7 +52,7 @@ class Base:
 
     def _import(self) -> Any:
         """As in a build: with the whole folder and no environment. Then only its source stays."""
-        archive = self._zipfile.ZipFile(_ARCHIVE)
+        archive = self._zipfile.ZipFile(DRAFT)
         members = {f"{APP}/{member.filename}": member for member in archive.infolist()}
         for path, member in members.items():
             self._files.add(path, File(member.file_size, partial(archive.read, member)))

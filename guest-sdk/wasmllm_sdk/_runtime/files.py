@@ -22,6 +22,8 @@ APP = "/0"
 """Where a build mounts the app's folder. Later, what the manifest mounts is at `/`."""
 DEVICE = -1
 """Their `st_dev`, which no mounted file has."""
+DRAFT = "/.wasmllm-draft.zip"
+"""In a draft, the app's folder. The archive's comment is the name of the app's module."""
 
 _NEVER_READ = (".pyc", ".pyi", ".so")
 

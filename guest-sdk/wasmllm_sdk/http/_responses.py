@@ -79,8 +79,7 @@ class FileResponse(Response):
         try:
             if file.is_dir():
                 file /= "index.html"
-            # The app's own source lies under `/` too, where a site is often mounted.
-            found = ".." not in parts and file.is_file() and file.stat().st_dev != files.DEVICE
+            found = ".." not in parts and file.is_file() and not _is_source(file)
         except OSError:
             found = False
         if not found:
@@ -112,6 +111,11 @@ async def _encoded_async(events: AsyncIterable[Any]) -> AsyncIterator[str]:
 
 def _text(event: Any) -> str:
     return str(event if isinstance(event, Event) else Event(event))
+
+
+def _is_source(file: Path) -> bool:
+    """The app's own source lies under `/` too, where a site is often mounted."""
+    return file.stat().st_dev == files.DEVICE or f"/{file.name}" == files.DRAFT
 
 
 def _contents(file: Path) -> Iterator[bytes]:
