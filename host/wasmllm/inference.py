@@ -329,8 +329,18 @@ class DetokenizeRequest(Request[str]):
 
 
 @dataclass(frozen=True)
+class Bookmark:
+    """The first `length` tokens of the tenant's earlier query that had this name."""
+
+    name: bytes
+    length: int
+    is_last_use: bool
+    """Then the model moves on from it, and need not copy it."""
+
+
+@dataclass(frozen=True)
 class Query:
-    """One token sequence to run through the model.
+    """One token sequence to run through the model: that of `after`, and then `tokens`.
 
     A context is no more than its tokens: the tenant's prefix cache, which matches to the token,
     holds the KV. So forks share pages, and a context outlives pre-emption and worker restarts.
@@ -342,6 +352,13 @@ class Query:
     scored: int = 0
     """How many of the last tokens to report the log-probability of; fewer than there are."""
     paid_tokens: int = 0
+    after: Bookmark | None = None
+    name: bytes | None = None
+    """For a later query's bookmark. It is never given to another sequence."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + (self.after.length if self.after else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -351,7 +368,7 @@ class EvaluateRequest(Request["Evaluation"]):
 
     @property
     def unpaid_tokens(self) -> int:
-        return sum(max(0, len(query.tokens) - query.paid_tokens) for query in self.queries)
+        return sum(max(0, query.length - query.paid_tokens) for query in self.queries)
 
 
 @dataclass(frozen=True)
@@ -364,6 +381,7 @@ class Answer:
 @dataclass(frozen=True)
 class Evaluation:
     answers: tuple[Answer, ...]
+    """Empty, and free, if the model does not know a bookmark: ask again with all the tokens."""
     usage: Usage
     end_tokens: tuple[int, ...]
     """The ids with which this model ends a text."""

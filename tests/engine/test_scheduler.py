@@ -11,7 +11,7 @@ from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine import jobs
 from wasmllm.engine.banned_words import BannedWords
 from wasmllm.errors import ErrorKind, InferenceError
-from wasmllm.inference import EvaluateRequest, Query, Tokens
+from wasmllm.inference import Bookmark, EvaluateRequest, Query, Tokens
 from wasmllm.ledger import Ledger
 
 RATE = 300
@@ -64,6 +64,7 @@ class Traffic(RuleBasedStateMachine):
         self.cancelled = set()
         self.expected = {}
         self.read = {}
+        self.named = {}
 
     @rule(prompt=prompts, count=st.integers(0, 38), tenant=tenants, copies=st.integers(1, 3))
     def generate(self, prompt, count, tenant, copies):
@@ -83,10 +84,22 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(prompts=st.lists(prompts, min_size=1, max_size=3), tenant=tenants, data=st.data())
     def evaluate(self, prompts, tenant, data):
-        queries = [Query(p, 1, data.draw(st.integers(0, len(p) - 1))) for p in prompts]
+        """Some go on from an earlier query, which may have ended, been cancelled, or neither."""
+        named, queries, whole = self.named.setdefault(tenant, {}), [], []
+        for tokens in prompts:
+            earlier, after = (), None
+            if name := data.draw(st.sampled_from([*named, None])):
+                earlier = named[name][: data.draw(st.integers(0, LONGEST - len(tokens)))]
+                after = Bookmark(name, len(earlier), is_last_use=data.draw(st.booleans()))
+            scored = data.draw(st.integers(0, len(earlier + tokens) - 1))
+            name = b"%d-%d" % (self.driver.submitted, len(queries))
+            queries.append(Query(tokens, 1, scored, after=after, name=name))
+            whole.append(Query(earlier + tokens, 1, scored))
+        named |= {query.name: each.tokens for query, each in zip(queries, whole, strict=True)}
         number = self.driver.submit(EvaluateRequest(model="m", tenant=tenant, queries=queries))
         self.open[number] = None, 0
-        self.expected[number] = queries
+        forgotten = any(query.after for query in queries) and number in self.driver.endings
+        self.expected[number] = [] if forgotten else whole
 
     @precondition(lambda self: self.open)
     @rule(data=st.data())
@@ -132,6 +145,7 @@ class Traffic(RuleBasedStateMachine):
     def pages_are_accounted_for(self):
         engine = self.driver.engine
         tables = [job.table for jobs in engine._requests.values() for job in jobs]
+        tables = {*tables, *engine._pool._parked}
         shared = {page.id for table in tables for page in table.cached}
         own = [page for table in tables for page in table.pages[len(table.cached) :]]
         assert len(shared | set(own)) == len(shared) + len(own), "a written page is shared"
@@ -148,6 +162,9 @@ class Traffic(RuleBasedStateMachine):
                 break
             self.step(1)
         pool = self.driver.engine._pool
+        for tenant, kept in self.driver.engine._bookmarks._kept.items():
+            for name in list(kept):
+                self.driver.engine._bookmarks._forget(tenant, name)
         assert (self.open, pool.available, self.model.runner.live) == ({}, pool.total, set())
         assert self.quota.reserve(RATE, at_least=0).tokens == RATE - self.spent
         assert self.driver.endings.keys() == self.expected.keys() - self.cancelled

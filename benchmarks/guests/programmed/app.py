@@ -10,8 +10,8 @@ from wasmllm_sdk import command, llm
 from wasmllm_sdk._bindings.imports import llm_retrieval
 
 
-def guest_loop(prompt: str, count: int) -> Callable[[], object]:
-    context = _prefilled(prompt)
+def guest_loop(model: str, prompt: str | list[int], count: int) -> Callable[[], object]:
+    context = _prefilled(model, prompt)
     ends = context.end_tokens()
 
     def work() -> object:
@@ -23,8 +23,8 @@ def guest_loop(prompt: str, count: int) -> Callable[[], object]:
     return work
 
 
-def host_loop(prompt: str, count: int) -> Callable[[], object]:
-    context = _prefilled(prompt)
+def host_loop(model: str, prompt: str | list[int], count: int) -> Callable[[], object]:
+    context = _prefilled(model, prompt)
     return lambda: context.infer(max_tokens=count, temperature=0).tokens
 
 
@@ -39,8 +39,8 @@ def listed_vectors(texts: list[str]) -> Callable[[], object]:
     return lambda: result.vectors()[-1]
 
 
-def _prefilled(prompt: str) -> llm.Context:
-    context = llm.Context("generator", prompt)
+def _prefilled(model: str, prompt: str | list[int]) -> llm.Context:
+    context = llm.Context(model, prompt)
     context.candidates()
     return context
 

@@ -133,12 +133,12 @@ def _check_texts(texts: Collection[str], query: str = "") -> int:
 def _check_evaluation(request: EvaluateRequest) -> None:
     queries = request.queries
     _within("the number of contexts in one call", len(queries), 1, MAX_QUERIES)
-    _within("the number of tokens", sum(len(q.tokens) for q in queries), 0, MAX_PROMPT_TOKENS)
+    _within("the number of tokens", sum(q.length for q in queries), 0, MAX_PROMPT_TOKENS)
     for query in queries:
         if not query.tokens:
             raise _invalid("the context is empty; append something to it first")
         _within("the number of candidates", query.candidates, 0, MAX_CANDIDATES)
-        _within("the number of scored tokens", query.scored, 0, len(query.tokens) - 1)
+        _within("the number of scored tokens", query.scored, 0, query.length - 1)
 
 
 def _check_sampling(options: Options) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Generator, Mapping
 from itertools import accumulate, chain, islice
 from typing import Any
 
+from wasmllm.engine.bookmarks import Bookmarks
 from wasmllm.engine.drafting import Drafter
 from wasmllm.engine.events import Event
 from wasmllm.engine.fairness import FairShares, Overtime
 from wasmllm.engine.intake import Intake
-from wasmllm.engine.jobs import GenerateJob, Job, Reading
+from wasmllm.engine.jobs import GenerateJob, Job, QueryJob, Reading
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.engine.pages import PagePool
 from wasmllm.engine.scheduler import Scheduler
@@ -19,12 +20,14 @@ from wasmllm.engine.speculation import MAX_DRAFT
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import (
     EvaluateRequest,
+    Evaluation,
     FinishReason,
     GenerateRequest,
     ModelStatus,
     Outcome,
     Progress,
     Request,
+    Usage,
 )
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.models.workplace import IN_PLACE, Workplace
@@ -60,6 +63,7 @@ class GeneratorEngine:
             max_prefill_tokens=limits.max_batch_prefill_tokens,
             on_release=self._release,
         )
+        self._bookmarks = Bookmarks(self._pool)
         self._drafter = draft and Drafter(draft, limits.kv_pages, model.vocabulary_size)
         self._small_step_seconds = math.inf
         self._requests: dict[int, list[Job]] = {}
@@ -101,6 +105,11 @@ class GeneratorEngine:
             self._scheduler.add(job)
         if isinstance(first, GenerateJob):
             return [(first.number, Progress(None, first.usage))]
+        for job in prepared:
+            after = job.query.after if isinstance(job, QueryJob) else None
+            if after and not self._bookmarks.resume(after, job):
+                self.cancel(first.number)
+                return [(first.number, Evaluation((), Usage(), ()))]
         return []
 
     def cancel(self, number: int) -> None:
@@ -226,11 +235,17 @@ class GeneratorEngine:
             # KV past the first wrong guess is stale, and is written again.
             self._scheduler.advance(job, min(len(step.tokens), job.wanted_from - step.start))
             if job.done:
-                self._scheduler.remove(job)
-                self._requests[job.number].remove(job)
-                if not self._requests[job.number]:
-                    del self._requests[job.number]
+                self._finish(job)
         yield []
+
+    def _finish(self, job: Job) -> None:
+        name = job.query.name if isinstance(job, QueryJob) else None
+        self._scheduler.remove(job, park=name is not None)
+        if name is not None:
+            self._bookmarks.keep(name, job)
+        self._requests[job.number].remove(job)
+        if not self._requests[job.number]:
+            del self._requests[job.number]
 
     def _charging(self, tenant: str, reading: Reading) -> Reading:
         """The same reading, with the time between its picks charged to its tenant."""

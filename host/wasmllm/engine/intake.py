@@ -13,8 +13,8 @@ from wasmllm.engine.speculation import PromptLookup
 from wasmllm.engine.thought import Thought
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, EvaluateRequest, GenerateRequest, Prompt, Tokens, Usage
-from wasmllm.models.generator import GeneratorModel, PreparedPrompt
-from wasmllm.models.workplace import IN_PLACE, Workplace
+from wasmllm.models.generator import GeneratorModel
+from wasmllm.models.workplace import Workplace
 from wasmllm.text.tokenizer import check_ids
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ class Intake:
     ) -> GenerateJob:
         options = request.options
         check_ids(dict(options.logit_bias), self._model.vocabulary_size)
-        prompt = self._prepare(request.prompt, workplace)
+        prompt = self._model.prepare(request.prompt, workplace)
+        self._check_length(prompt.length, prompt.image_tokens)
         room = self._limits.max_total_tokens - len(prompt.tokens)
         grammar, tools = self._grammar(request, workplace), self._tools(request.prompt, workplace)
         only_special = self._model.tokenizer.special_ids.issuperset(prompt.tokens)
@@ -83,7 +84,8 @@ class Intake:
         answers = Answers(len(request.queries), Usage(request.unpaid_tokens))
         jobs: list[Job] = []
         for index, query in enumerate(request.queries):
-            prompt = self._prepare(Tokens(query.tokens))
+            prompt = self._model.prepare(Tokens(query.tokens))
+            self._check_length(query.length)
             if prompt.attachment is not None:
                 raise InferenceError(
                     ErrorKind.UNSUPPORTED,
@@ -93,7 +95,7 @@ class Intake:
                 number=number,
                 tenant=request.tenant,
                 tokens=list(query.tokens),
-                wanted_from=len(query.tokens) - query.scored - 1,
+                wanted_from=query.length - query.scored - 1,
                 model=self._model,
                 query=query,
                 index=index,
@@ -102,18 +104,14 @@ class Intake:
             jobs.append(job)
         return jobs
 
-    def _prepare(self, prompt: Prompt, workplace: Workplace = IN_PLACE) -> PreparedPrompt:
-        prepared = self._model.prepare(prompt, workplace)
-        if prepared.length > (limit := self._limits.max_input_tokens):
-            images = (
-                f", {prepared.image_tokens} of them for images" if prepared.image_tokens else ""
-            )
+    def _check_length(self, length: int, image_tokens: int = 0) -> None:
+        if length > (limit := self._limits.max_input_tokens):
+            images = f", {image_tokens} of them for images" if image_tokens else ""
             raise InferenceError(
                 ErrorKind.TOO_LONG,
-                f"the prompt has {prepared.length} tokens{images}, and this model takes at most "
+                f"the prompt has {length} tokens{images}, and this model takes at most "
                 f"{limit} (`max_input_tokens`); shorten it",
             )
-        return prepared
 
     def _grammar(self, request: GenerateRequest, workplace: Workplace) -> "Grammar | None":
         if request.options.constraint is None:

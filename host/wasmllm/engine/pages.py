@@ -57,7 +57,10 @@ class PageTable:
 
 
 class PagePool:
-    """Each page is free, private to one table, or cached; a cached page may have many holders."""
+    """Each page is free, private to one table, or cached; a cached page may have many holders.
+
+    A parked table holds only cached pages, and the pool empties it when it wants them.
+    """
 
     def __init__(self, total: int, copy_page: Callable[[int, int], None]) -> None:
         self.total = total
@@ -65,12 +68,14 @@ class PagePool:
         self._untouched = 0
         self._free: list[int] = []
         # Oldest first. Tables let go from their end, so a page comes before its parent.
-        self._idle: OrderedDict[_CachedPage, None] = OrderedDict()
+        self._idle: OrderedDict[_CachedPage | PageTable, None] = OrderedDict()
+        self._parked: OrderedDict[PageTable, None] = OrderedDict()
         self._roots: dict[Hashable, _Branch] = {}
 
     @property
     def available(self) -> int:
-        return self.total - self._untouched + len(self._free) + len(self._idle)
+        """Pages that no table holds, not even a parked one."""
+        return self.total - self.occupied + len(self._idle) - len(self._parked)
 
     @property
     def occupied(self) -> int:
@@ -80,8 +85,10 @@ class PagePool:
     def grow(self, table: PageTable, length: int) -> bool:
         """Give the table pages for `length` positions: all of them, or none."""
         missing = pages_for(length) - len(table.pages)
-        if missing > self.available:
-            return False
+        while missing > self.available:
+            if not self._parked:
+                return False
+            self.release(next(iter(self._parked)), ())
         table.pages.extend(self._take() for _ in range(missing))
         return True
 
@@ -137,6 +144,41 @@ class PagePool:
 
     def release(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Empty the table. What it had computed stays cached until the pages are needed."""
+        self.claim(table)
+        self._release_own(table, tokens)
+        self.rewind(table, 0)
+
+    def park(self, table: PageTable, tokens: Sequence[int]) -> None:
+        """A release for a sequence that may go on, whose pages then need not be found again."""
+        self._release_own(table, tokens)
+        self._idle[table] = self._parked[table] = None
+
+    def claim(self, table: PageTable) -> bool:
+        """End the table's parking, so that it may grow. Says whether it was parked."""
+        if table not in self._parked:
+            return False
+        del self._idle[table], self._parked[table]
+        return True
+
+    def fork(self, parked: PageTable) -> PageTable:
+        """Another parked table with the same pages."""
+        table = PageTable(parked.scope, parked.pages.copy(), parked.computed, parked.cached.copy())
+        for page in table.cached:
+            page.holders += 1
+        self.park(table, ())
+        return table
+
+    def rewind(self, table: PageTable, length: int) -> None:
+        """Let go of all but the whole pages within `length`. The table has none of its own."""
+        kept = min(length // PAGE_SIZE, len(table.cached))
+        for page in reversed(table.cached[kept:]):
+            page.holders -= 1
+            if not page.holders:
+                self._idle[page] = None
+        del table.pages[kept:], table.cached[kept:]
+        table.computed = kept * PAGE_SIZE
+
+    def _release_own(self, table: PageTable, tokens: Sequence[int]) -> None:
         own = table.pages[len(table.cached) :]
         tail = tuple(tokens[len(table.cached) * PAGE_SIZE : table.computed])
         if table.scope is not None and self._branch(table).closest(tail)[1] < len(tail):
@@ -144,11 +186,8 @@ class PagePool:
             del own[0]
         for page_id in own:
             heapq.heappush(self._free, page_id)
-        for page in reversed(table.cached):
-            page.holders -= 1
-            if not page.holders:
-                self._idle[page] = None
-        table.pages, table.cached, table.computed = [], [], 0
+        del table.pages[len(table.cached) :]
+        table.computed = len(table.cached) * PAGE_SIZE
 
     def _branch(self, table: PageTable) -> _Branch:
         if table.cached:
@@ -156,11 +195,14 @@ class PagePool:
         return self._roots.get(table.scope) or _Branch()
 
     def _take(self) -> int:
-        if not self._free:
+        while not self._free:
             if self._untouched < self.total:
                 self._untouched += 1
                 return self._untouched - 1
-            self._evict(next(iter(self._idle)))
+            if isinstance(oldest := next(iter(self._idle)), PageTable):
+                self.release(oldest, ())
+            else:
+                self._evict(oldest)
         return heapq.heappop(self._free)
 
     def _share(self, table: PageTable, page: _CachedPage) -> None:

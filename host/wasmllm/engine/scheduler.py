@@ -91,12 +91,15 @@ class Scheduler(Generic[Job]):
         return {job.tenant for job in self._arrived if not job.paused}
 
     def add(self, job: Job) -> None:
+        """Its table is empty, or parked."""
         self._arrived[job] = None
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, *, park: bool = False) -> None:
         del self._arrived[job]
         if job in self._admitted:
-            self._release(job)
+            self._release(job, park=park)
+        else:
+            self._pool.release(job.table, job.tokens)
 
     def schedule(self, rations: Mapping[str, int]) -> dict[Job, int]:
         """The jobs of the next step, each with the number of its pending tokens to compute.
@@ -139,9 +142,9 @@ class Scheduler(Generic[Job]):
             may_pass = job.tenant not in batch.short_of_pages and self._is_within_share(job, batch)
             if not may_pass:
                 return 0
-        if job.pending == 1:
+        known = 0 if pool.claim(table) else table.computed
+        if len(job.tokens) - known == 1:
             return int(self._find_pages(job, batch))
-        known = table.computed
         pool.adopt_pages(table, job.tokens, job.wanted_from)
         next_page = pool.next_page(table, job.tokens, job.wanted_from)
         # Forks of one prompt wait for the first to compute it, and then share its pages.
@@ -198,7 +201,7 @@ class Scheduler(Generic[Job]):
             batch.excess = {tenant: needed[tenant] - share for tenant, share in shares.items()}
         return batch.excess
 
-    def _release(self, job: Job) -> None:
+    def _release(self, job: Job, *, park: bool = False) -> None:
         del self._admitted[job]
-        self._pool.release(job.table, job.tokens)
+        (self._pool.park if park else self._pool.release)(job.table, job.tokens)
         self._on_release(job)

@@ -5,8 +5,10 @@ import os
 import pytest
 from wasmtime import WasmtimeError
 
-from tests.support.scripts import failure, pause
+from tests.support.engines import worker_processes
+from tests.support.scripts import failure, open_host, pause
 from tests.support.server import eventually
+from tests.support.tiny_models import tiny_model
 from wasmllm.runners.protocol import PAGE_SIZE
 from wasmllm_sdk import llm
 
@@ -43,6 +45,26 @@ def test_forks_and_roll_backs_answer_as_fresh_contexts_do(host):
     assert together == apart
     assert before == restored != changed
     assert same_tokens
+
+
+def test_a_context_and_its_fork_outlive_their_worker_with_the_same_bits(tmp_path):
+    def script():
+        context = llm.Context("tiny", list(range(100, 140)))
+        llm.advance([(context, 7)])
+        fork = context.fork()
+        pause()
+        steps = [llm.advance([(context, id), (fork, id + 1)], 5) for id in (8, 10)]
+        return steps[-1], [llm.Context("tiny", x.tokens).candidates(5) for x in (context, fork)]
+
+    with open_host(tmp_path, {"tiny": tiny_model("llama")}) as host, host.start(script) as guest:
+        assert guest.reaches_pause()
+        (worker,) = worker_processes()
+        worker.kill()
+        eventually(lambda: host.status("tiny").state == "failed")
+        guest.resume()
+        continued, fresh = guest.result()
+        assert host.status("tiny").loads == 2
+    assert continued == fresh
 
 
 def test_a_score_is_the_log_probability_that_generation_reports(host):

@@ -1,9 +1,11 @@
 """`wasmllm:llm/contexts`: decoding that the guest programs.
 
 A context is only its token ids. The tenant's prefix cache holds their KV, so forks share pages
-without any bookkeeping here.
+without any bookkeeping here. A step names a bookmark in place of the tokens that the model has
+seen, and sends them all only if the model no longer knows it.
 """
 
+import secrets
 import uuid
 from array import array
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from wasmllm.capabilities.llm.types import interface, read_prompt
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Answer,
+    Bookmark,
     Candidate,
     Chat,
     EvaluateRequest,
@@ -33,6 +36,8 @@ MAX_CONTEXT_TOKENS = 1 << 20
 MAX_CONTINUATIONS = 256
 MAX_CALL_TOKENS = 1 << 21
 """The lengths of the sequences of one `advance` or `score`, together."""
+_NAME_BYTES = 16
+"""Random, since the hosts of a cluster name bookmarks without asking each other."""
 
 
 @dataclass(slots=True)
@@ -51,7 +56,8 @@ class _Family:
             model=self.model, tenant=access.tenant, affinity=self.affinity, queries=tuple(queries)
         )
         evaluation = access.ask(request)
-        self.end_tokens = evaluation.end_tokens
+        if evaluation.answers:
+            self.end_tokens = evaluation.end_tokens
         return evaluation.answers
 
 
@@ -62,6 +68,8 @@ class Context:
         self._tokens = array("I")
         self._paid = 0
         """How many of the tokens the model has run, and the tenant has been charged for."""
+        self._bookmark: Bookmark | None = None
+        """For a prefix of the tokens."""
         self._charge = family.access.guest.charge()
         self._generation: GenerationReader | None = None
 
@@ -83,6 +91,8 @@ class Context:
         except BaseException:
             fork.close()
             raise
+        if self._bookmark:
+            fork._bookmark = self._bookmark = replace(self._bookmark, is_last_use=False)
         return fork
 
     def truncate(self, length: int) -> None:
@@ -91,11 +101,14 @@ class Context:
             raise _invalid(f"cannot roll back to {length} tokens: there are {len(self._tokens)}")
         del self._tokens[length:]
         self._paid = min(self._paid, length)
+        if self._bookmark and self._bookmark.length > length:
+            self._bookmark = replace(self._bookmark, length=length)
         self._charge.resize(self._tokens.itemsize * length)
 
     def candidates(self, count: int) -> tuple[Candidate, ...]:
-        (answer,) = self.family.evaluate([self.query(candidates=count)])
-        self._paid = len(self._tokens)
+        query = self.query(candidates=count)
+        (answer,) = _evaluate([(self, query)])
+        self.stepped(query, ())
         return answer.candidates
 
     def score(self, continuations: list[Variant]) -> list[tuple[float, ...]]:
@@ -110,7 +123,7 @@ class Context:
         if not endings:
             return []
         self._prefill()
-        answers = self.family.evaluate([self.query(more, scored=len(more)) for more in endings])
+        answers = _evaluate([(self, self.query(more, scored=len(more))) for more in endings])
         self._paid = len(self._tokens)
         return [answer.logprobs for answer in answers]
 
@@ -139,12 +152,29 @@ class Context:
         self._place.close()
 
     def query(self, more: Sequence[int] = (), *, candidates: int = 0, scored: int = 0) -> Query:
+        """One that scores leaves the context where it is; any other is a step."""
         if not more:
             self._require_tokens()
-        tokens = (*self._tokens, *more)
-        _check_count(len(tokens), MAX_CONTEXT_TOKENS, "tokens in a context")
-        # The last token runs again each time it is asked about, so it is never free.
-        return Query(tokens, candidates, scored, paid_tokens=min(self._paid, len(tokens) - 1))
+        length = len(self._tokens) + len(more)
+        _check_count(length, MAX_CONTEXT_TOKENS, "tokens in a context")
+        # The last token runs again each time it is asked about, so it is never free, nor left out.
+        paid, after = min(self._paid, length - 1), self._bookmark
+        if after:
+            is_last_use = after.is_last_use and not scored
+            after = Bookmark(after.name, min(after.length, length - 1), is_last_use)
+        tokens = (*self._tokens[after.length if after else 0 :], *more)
+        name = None if scored else secrets.token_bytes(_NAME_BYTES)
+        return Query(tokens, candidates, scored, paid, after, name)
+
+    def in_full(self, query: Query) -> Query:
+        earlier = self._tokens[: query.length - len(query.tokens)]
+        return replace(query, tokens=(*earlier, *query.tokens), after=None)
+
+    def stepped(self, query: Query, more: Sequence[int]) -> None:
+        """The model has answered this query, which added `more`."""
+        self.commit(more)
+        if query.name:
+            self._bookmark = Bookmark(query.name, query.length, is_last_use=True)
 
     def commit(self, more: Sequence[int], paid: int | None = None) -> None:
         """Append tokens that have been paid for: up to `paid`, or all."""
@@ -231,10 +261,17 @@ class Contexts:
             context.require_idle()
         _check_call([step.context.length() + len(step.tokens) for step in steps])
         queries = [step.context.query(step.tokens, candidates=candidates) for step in steps]
-        answers = contexts[0].family.evaluate(queries)
-        for step in steps:
-            step.context.commit(step.tokens)
+        answers = _evaluate(list(zip(contexts, queries, strict=True)))
+        for step, query in zip(steps, queries, strict=True):
+            step.context.stepped(query, step.tokens)
         return [answer.candidates for answer in answers]
+
+
+def _evaluate(asked: Sequence[tuple[Context, Query]]) -> tuple[Answer, ...]:
+    """A worker that was restarted, or is another replica's, knows no bookmark."""
+    evaluate = asked[0][0].family.evaluate
+    answers = evaluate([query for _, query in asked])
+    return answers or evaluate([context.in_full(query) for context, query in asked])
 
 
 def _check_call(lengths: list[int]) -> None:
