@@ -9,6 +9,7 @@ from wasmllm.listening import Client, connection
 
 class Bounded(connection.Connection):
     max_head_bytes = 1000
+    announce = staticmethod(lambda: None)
     max_stall_seconds = 0.2
 
 

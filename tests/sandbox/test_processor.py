@@ -12,7 +12,7 @@ from tests.support.server import eventually
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.ledger import Charge, Ledger
 from wasmllm.sandbox import Cancelled, Guest, TimedOut
-from wasmllm.sandbox.processor import LIGHT_SECONDS, SLICE_SECONDS, Processor
+from wasmllm.sandbox.processor import LIGHT_SECONDS, MOMENT_SECONDS, SLICE_SECONDS, Processor
 
 
 def tenant(name, weight=1):
@@ -198,6 +198,67 @@ def test_no_core_idles_and_no_wake_is_lost_whatever_guests_do(seed):
         processor.leave(turn)
     assert not processor._running + processor._waiting + processor._loose
     assert not processor._present
+
+
+def pause_of(machine, turn):
+    return machine.processor.is_contended and machine.processor.pause_for_others(turn)
+
+
+def test_a_lone_tenants_long_guests_give_way_to_an_arrival_and_its_short_ones_do_not():
+    machine = Machine(2)
+    long = machine.start(ledger := tenant("a"))
+    machine.run(2)
+    short = machine.start(ledger)
+    assert not pause_of(machine, long)
+    machine.processor.note_arrival()
+    assert not pause_of(machine, short)
+    assert pause_of(machine, long) == pytest.approx(MOMENT_SECONDS)
+    machine.now += MOMENT_SECONDS
+    assert not pause_of(machine, long)
+    assert not machine.processor.is_contended
+
+
+def test_many_short_guests_give_way_to_a_neighbours_one_while_it_calls_the_host():
+    machine = Machine(2)
+    modest = machine.start(tenant("b"))
+    many = machine.start(ledger := tenant("a"))
+    machine.start(ledger, 7)
+    for _ in range(3):
+        assert not pause_of(machine, modest)
+        assert pause_of(machine, many) == pytest.approx(MOMENT_SECONDS)
+        machine.now += 2 * MOMENT_SECONDS
+        assert not pause_of(machine, many)
+    machine.run(1)
+    assert not pause_of(machine, modest)
+    assert not pause_of(machine, many)
+
+
+def test_a_flood_of_arrivals_takes_half_of_the_time_at_most():
+    machine, paused, step = Machine(2), 0, MOMENT_SECONDS / 4
+    machine.start(tenant("a"), 2)
+    machine.run(2)
+    for _ in range(steps := 20_000):
+        machine.now += step
+        machine.processor.note_arrival()
+        paused += min(step, max(pause_of(machine, turn) for turn in machine.running()))
+    assert 0.4 < paused / (steps * step) < 0.51
+
+
+def test_few_guests_hold_large_values_at_once_and_none_keeps_its_place_for_long():
+    machine, holders = Machine(2), set()
+    machine.start(tenant("a"), 48)
+    machine.run(20)
+
+    def take_up_values(turn):
+        if turn not in holders:
+            holders.add(turn)
+            turn.place = turn.used - SLICE_SECONDS
+        machine.processor.offer(turn)
+
+    machine.run(50, take_up_values)
+    assert len(holders) <= 4
+    machine.run(3000, take_up_values)
+    assert len(holders) == 48
 
 
 @pytest.fixture

@@ -120,7 +120,12 @@ def up(
         def follow(_: listening.Start) -> listening.Work:
             return versions.follow(read_again, hangups, source.watch)
 
-        listening.serve({listener: requests, **service.admin_site}, limits, [follow, jobs.run])
+        listening.serve(
+            {listener: requests, **service.admin_site},
+            limits,
+            [follow, jobs.run],
+            host.processor.note_arrival,
+        )
 
 
 def _fetch_models(config: RuntimeConfig, names: Sequence[str]) -> None:

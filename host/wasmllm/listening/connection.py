@@ -19,6 +19,7 @@ class Connection(HttpToolsProtocol):
     max_head_bytes: int
     max_stall_seconds: float
     """How long a write may wait for a client that reads nothing."""
+    announce: Callable[[], object]
 
     @staticmethod
     def of(scope: Scope) -> "Connection":
@@ -32,6 +33,7 @@ class Connection(HttpToolsProtocol):
         self._start_idling()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.announce()
         super().connection_made(transport)
         self.lost = False
         self.on_lost: Callable[[], object] | None = None
@@ -66,6 +68,10 @@ class Connection(HttpToolsProtocol):
                 return
         if self._undelivered > self.max_head_bytes:
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+
+    def on_message_begin(self) -> None:
+        self.announce()
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         if self.parser.get_method() == b"CONNECT" or len(self.pipeline) >= MAX_PIPELINED:

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import logging
 import os
 import resource
@@ -18,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
+from wasmllm.listening import interpreter
 from wasmllm.listening.connection import Connection
 from wasmllm.waking import Signal
 
@@ -69,8 +69,11 @@ def serve(
     sites: Mapping[socket.socket, ASGIApp],
     limits: Limits,
     chores: Sequence[Callable[[Start], Work]] = (),
+    on_arrival: Callable[[], object] = lambda: None,
 ) -> None:
     """Serve each app on its socket, and run each chore, until a signal comes.
+
+    `on_arrival` is called as early as can be for each connection, and each request.
 
     SIGTERM lets the requests in flight finish, for up to `limits.shutdown_timeout_seconds`. Ctrl-C
     stops them at once, and raises KeyboardInterrupt. A request is stopped by cancelling its task,
@@ -89,6 +92,7 @@ def serve(
     class BoundedConnection(Connection):
         max_head_bytes = limits.headers_kib << 10
         max_stall_seconds = limits.request_timeout_seconds
+        announce = staticmethod(on_arrival)
 
     config = uvicorn.Config(
         dispatch,
@@ -101,7 +105,7 @@ def serve(
         server_header=False,
     )
     _allow_open_files()
-    gc.freeze()  # Or full collections would walk all the loaded modules, and stall every request.
+    interpreter.tune()
     server = _Server(config, limits.shutdown_timeout_seconds, chores)
     server.run(list(sites))
     if server.interrupted:

@@ -243,6 +243,19 @@ class Guest:
         self._share = processor, (turn := processor.join(self.ledger, self.wake))
         processor.ask(turn)
         self._await_turn(turn)
+        self.give_way()
+
+    def give_way(self) -> None:
+        """Before work in Python, in case others need the GIL more. Never with a lock held."""
+        if (share := self._share) and share[0].is_contended:
+            while seconds := share[0].pause_for_others(share[1]):
+                time.sleep(seconds)
+
+    def keep_place(self, keeps: bool) -> None:
+        """Whether it goes before its tenant's other guests, to be done with its large values."""
+        if self._share:
+            turn = self._share[1]
+            turn.place = turn.used if keeps else math.inf
 
     def pace(self, paused: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
         """As `check`, and let others compute if it is their turn. Never with a lock held.
@@ -260,6 +273,7 @@ class Guest:
             if not turn.may_run:
                 with paused():
                     self._await_turn(turn)
+            self.give_way()
 
     @contextmanager
     def resting(self) -> Iterator[None]:
@@ -276,6 +290,7 @@ class Guest:
         finally:
             processor.ask(turn)
             self._await_turn(turn)
+            self.give_way()
 
     def _await_turn(self, turn: Turn) -> None:
         if not turn.may_run:
@@ -302,14 +317,18 @@ class Transit:
     def spend(self, size: int) -> None:
         self._spent += size
         if self._spent > self._covered:
+            is_first = not self._charge.size
             self._charge.resize(self._spent)
             self._covered = self._spent + _UNCHARGED_BYTES
             self._guest.pace()  # The epoch does not reach a guest that is in the host.
+            if is_first:
+                self._guest.keep_place(True)
 
     def settle(self) -> None:
         """The values have arrived. Whoever keeps one charges for it."""
         if self._charge.size:
             self._charge.close()
+            self._guest.keep_place(False)
             self._covered = _UNCHARGED_BYTES
         self._spent = 0
 

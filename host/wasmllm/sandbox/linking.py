@@ -89,6 +89,7 @@ def _handler(interface: Interface, function: str) -> abi.Handler:
         if (count, wanted) != arity:
             raise reading.WrongType
         guest = context.guest
+        guest.give_way()
         guest.transit.settle()  # Wasmtime frees a result only after its call has returned.
         value = answer(guest, read(context, arguments))
         if write:

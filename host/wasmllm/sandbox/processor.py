@@ -3,10 +3,15 @@
 The system's scheduler shares by thread, so whoever starts the most guests would get the most. Here
 a guest needs a turn to compute, and there are as many turns as cores. It offers its turn up at each
 tick of the epoch, and gives it up when it waits. The order is that of start-time fair queueing.
+
+Turns do not share the GIL, which has no queue: a guest that calls the host in a loop takes it back
+before a waiter has woken, and a small request needs it dozens of times. So such a guest stays out
+of Python for the moment in which a request arrives, or a modest neighbour is at work.
 """
 
 import heapq
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +30,12 @@ _LIGHT_DUTY = 0.05
 """The part of a guest's waits that is taken off that time."""
 _COMPANY_SECONDS = 1.0
 """A tenant is alone once no other has had a guest for this long."""
+MOMENT_SECONDS = 0.001
+"""From one sign of a small request's work to the next."""
+_PATIENCE_SECONDS = 0.04
+"""The longest that a tenant gives way at a stretch. In the long run it is half of the time."""
+_LARGE_CALL_SECONDS = 1.0
+"""For so long a guest with large values keeps its place among its tenant's, so few hold any."""
 
 
 @dataclass(eq=False)
@@ -37,6 +48,9 @@ class _Tenant:
     """Seconds for each unit of weight."""
     each: float = 0.0
     """The seconds that each of its guests would have had by now, if all ran at once."""
+    paused_until: float = 0.0
+    patient_from: float = 0.0
+    """When it will have made up for the time that it gave way."""
 
     @property
     def due(self) -> float:
@@ -47,14 +61,14 @@ class _Tenant:
 class Turn:
     """One guest's claim on a core. Its thread passes it to the `Processor`, which may `wake` it."""
 
-    __slots__ = ("burst", "is_loose", "ledger", "may_run", "since", "tenant", "used", "wake")
-
     def __init__(self, ledger: Ledger, tenant: _Tenant, wake: Callable[[], object]) -> None:
         self.ledger, self.tenant, self.wake = ledger, tenant, wake
         self.may_run = False
         self.is_loose = False
         """Whether it runs beside the turns."""
         self.since = self.used = self.burst = 0.0
+        self.place = math.inf
+        """What it had used when it took up the large values that it holds."""
 
 
 class Processor:
@@ -71,11 +85,37 @@ class Processor:
         self._floor = 0.0
         """What the last tenant to get a turn had used. Nobody saves up credit below it."""
         self._order = itertools.count()
+        self._arrival_until = self._neighbour_until = 0.0
+        self.is_contended = False
+        """False only if `pause_for_others` has nothing to do, which saves each host call a call."""
 
     @property
     def is_shared(self) -> bool:
         """Whether a guest computes beside another tenant, and so should `offer` at every slice."""
         return bool(self._running) and self._has_company(self._clock())
+
+    def note_arrival(self) -> None:
+        """For the event loop, when a connection or a request has come."""
+        self._arrival_until = self._clock() + MOMENT_SECONDS
+        self.is_contended = True
+
+    def pause_for_others(self, turn: Turn) -> float:
+        """For a guest that is about to work in Python: how long to sleep before asking again.
+
+        It takes no lock, as a race costs only one moment.
+        """
+        now, tenant = self._clock(), turn.tenant
+        is_long = turn.burst + now - turn.since > SLICE_SECONDS
+        if not self._has_company(now):
+            self.is_contended = now < self._arrival_until
+        elif not is_long and tenant.running + len(tenant.line) <= 1:
+            self._neighbour_until = now + MOMENT_SECONDS
+            return 0.0
+        until = max(self._neighbour_until, self._arrival_until if is_long else 0.0)
+        if (added := until - max(now, tenant.paused_until)) > 0 and now >= tenant.patient_from:
+            tenant.patient_from = max(tenant.patient_from, now - _PATIENCE_SECONDS) + 2 * added
+            tenant.paused_until = until
+        return max(0.0, min(until, tenant.paused_until) - now)
 
     def join(self, ledger: Ledger, wake: Callable[[], object]) -> Turn:
         """Whoever joins must `leave`."""
@@ -86,6 +126,8 @@ class Processor:
                 self._company_until = self._clock() + _COMPANY_SECONDS
             self._present[ledger] = self._latest = tenant
             tenant.guests += 1
+            if tenant.guests == len(self._present) == 1:
+                self.is_contended = False  # Nobody is there to give way.
         return Turn(ledger, tenant, wake)
 
     def ask(self, turn: Turn) -> None:
@@ -99,6 +141,7 @@ class Processor:
                 turn.may_run, turn.is_loose, turn.since = True, True, now
                 self._loose += 1
                 return
+            self.is_contended = True
             self._line_up(turn)
             granted = self._fill(now)
             # A tenant that is owed a core does not wait for the tick at which it is given up.
@@ -163,7 +206,8 @@ class Processor:
         if not tenant.line:
             tenant.used = max(tenant.used, self._floor)
         turn.used = max(turn.used, tenant.each - LONE_SLICE_SECONDS)
-        heapq.heappush(tenant.line, (turn.used, next(self._order), turn))
+        place = max(min(turn.place, turn.used), turn.used - _LARGE_CALL_SECONDS)
+        heapq.heappush(tenant.line, (place, next(self._order), turn))
         self._waiting += 1
 
     def _stop(self, turn: Turn, now: float) -> None:

@@ -1,6 +1,5 @@
 """The host's own engine, and the way from a file to a program on it."""
 
-import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,10 +21,6 @@ from wasmllm.sandbox.whole import WholeProgram
 EPOCH_SECONDS = 0.05
 """How often a computing guest is asked whether it should stop."""
 
-_SWITCH_SECONDS = 0.00005
-"""While tenants share the cores. A small request takes the GIL dozens of times, and by default
-would wait 5 ms each time for another's guest that is in a long host call.
-"""
 _WHAT_WORKS = "wasmllm runs components of WASI 0.2 and 0.3, and core modules of WASI preview 1"
 
 
@@ -106,13 +101,7 @@ class Sandbox:
         return WholeProgram(self.engine, linkage, compiled)
 
     def _tick(self) -> None:
-        processor, usual, is_hurried = self.processor, sys.getswitchinterval(), False
-        while not self._closed.wait(SLICE_SECONDS if is_hurried else EPOCH_SECONDS):
-            if is_hurried != processor.is_shared:
-                is_hurried = not is_hurried
-                sys.setswitchinterval(_SWITCH_SECONDS if is_hurried else usual)
+        while not self._closed.wait(SLICE_SECONDS if self.processor.is_shared else EPOCH_SECONDS):
             with self._ticking:
                 for engine in (self.engine, *self.pooling_engines):
                     engine.increment_epoch()
-        if is_hurried:
-            sys.setswitchinterval(usual)

@@ -77,6 +77,7 @@ def _on_call(function: HostFunction, caller: int, values: int, _: int) -> int | 
     context = None
     try:
         context = abi.contexts[_caller_context(caller)]
+        context.guest.give_way()
         arguments = function.unpack(MEMORY, values) if function.kind.parameters else ()
         result = function.body(context.machine, *arguments)
         if function.kind.results:
