@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from wasmllm.inference import Options
 from wasmllm.runners import sampling
@@ -82,6 +83,22 @@ def test_a_pick_has_the_same_bits_alone_as_in_a_batch(best_device):
     logits, picks = random_case(4096, 100)
     logits = torch.tensor(logits, device=best_device)
     assert pick(logits, picks) == [pick(logits, [one])[0] for one in picks]
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 40}, {"top_p": 0.9}, {"draw": None}])
+def test_a_sampled_batch_brings_back_two_numbers_a_row_in_one_wait(best_device, options):
+    logits, fetched = torch.tensor(random_case(8191, 32)[0], device=best_device), []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__ in ("tolist", "cpu", "numpy", "item", "__array__", "__bool__"):
+                fetched.append(tuple(args[0].shape))
+            return result
+
+    with Watch():
+        pick(logits, [Pick(row, plain(**options), None) for row in range(32)])
+    assert fetched == [(32, 2)]
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 4}, {"top_p": 0.5}, {"draw": None}])

@@ -216,13 +216,13 @@ class TestOnAGpu:
         assert type(runner) is FusedRunner
         assert runner.batch_invariant
         together = run_together(runner, SEQUENCES)
-        limit = bfloat16_limit(transformers_model(path), SEQUENCES)
-        assert worst_error(path, SEQUENCES, together) < limit
         for chunks in ((1,), (40, 100), (1000,)):
             for tokens, logits in zip(SEQUENCES, together, strict=True):
                 assert np.array_equal(run_together(runner, [tokens], chunks)[0], logits)
         crowd = run_together(runner, SEQUENCES * 8, (1000,))
         assert all(map(np.array_equal, crowd, together * 8))
+        limit = bfloat16_limit(transformers_model(path), SEQUENCES)
+        assert worst_error(path, SEQUENCES, together) < limit
 
     @pytest.mark.parametrize("name", ["llama-biases", "uneven", "8B-layer"])
     def test_a_batch_of_adapters_equals_peft_and_has_the_bits_of_each_alone(self, name, tmp_path):
@@ -233,13 +233,13 @@ class TestOnAGpu:
         versions = [*(load_adapter(model, tmp_path / key) for key in ADAPTERS), None]
         sequences = [random_tokens(count) for count in (70, 300, 90)]
         together = run_together(model.runner, sequences, adapters=versions)
-        for reference, tokens, logits in zip(references, sequences, together, strict=False):
-            limit = bfloat16_limit(reference, [tokens])
-            assert relative_error(logits, peft_logits(reference, tokens)) < limit
         for chunks in ((1,), (1000,)):
             for tokens, version, logits in zip(sequences, versions, together, strict=True):
                 [alone] = run_together(model.runner, [tokens], chunks, adapters=[version])
                 assert np.array_equal(alone, logits)
+        for reference, tokens, logits in zip(references, sequences, together, strict=False):
+            limit = bfloat16_limit(reference, [tokens])
+            assert relative_error(logits, peft_logits(reference, tokens)) < limit
 
     def test_a_graph_serves_an_adapter_that_came_after_it(self, tmp_path):
         model = load(tiny_model(), device="cuda", dtype="bfloat16")

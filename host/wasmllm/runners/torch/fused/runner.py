@@ -89,7 +89,9 @@ class FusedRunner(PagedRunner):
         ranks = [self._adapters.loaded[step.adapter].rank for step in steps if step.adapter]
         shape = Shape.of(steps, self._network.run_length, max(ranks, default=0))
         graphed = self._device.type == "cuda" and shape.tokens <= GRAPHED_TOKENS
-        return (self._replay if graphed else self._launch)(steps, shape, self._kv(capacity))
+        # Triton launches on the current device, which a draft model's load may have changed.
+        with torch.cuda.device_of(self._slot):  # type: ignore[no-untyped-call]
+            return (self._replay if graphed else self._launch)(steps, shape, self._kv(capacity))
 
     def _replay(self, steps: Sequence[Step], exact: Shape, kv: KV) -> torch.Tensor:
         if (shape := exact.rounded()) not in self._recordings:
