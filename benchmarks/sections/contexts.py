@@ -6,14 +6,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Bench, Result
 from benchmarks.inputs import Prompts, model_path
-from tests.support.tiny_models import RECIPES, built_once
+from tests.support.tiny_models import copy_model, edit_json
 from wasmllm.building import build_guest
 
 GUEST = Path(__file__).parents[1] / "guests" / "programmed" / "app.py"
@@ -63,11 +62,13 @@ def _overhead(ask: Ask, length: int) -> float:
     return 1000 * (guest[0] - host[0]) / STEPS
 
 
-def _tiny_model() -> Path:
-    """With room for the longest context."""
-    llama = RECIPES["llama"]
-    changes = {"max_position_embeddings": 8192}
-    return Path(built_once(replace(llama, config=llama.config | changes)))
+def _tiny_model(path: Path) -> Path:
+    """With room for the longest context, and no token that ends a text."""
+    copy_model("llama", path)
+    edit_json(path / "config.json", max_position_embeddings=8192, eos_token_id=None)
+    edit_json(path / "generation_config.json", eos_token_id=None)
+    edit_json(path / "tokenizer_config.json", eos_token=None)
+    return path
 
 
 def _require_same_result(ask: Ask, names: tuple[str, str], *arguments: object) -> None:
@@ -87,7 +88,7 @@ def _guest(bench: Bench) -> Iterator[Ask]:
         threads = {bench.threads}
         speculation = false
         [models.tiny]
-        path = {json.dumps(str(_tiny_model()))}
+        path = {json.dumps(str(_tiny_model(bench.scratch / "tiny")))}
         threads = 1
         speculation = false
         [models.encoder]
