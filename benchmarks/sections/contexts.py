@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,8 @@ def run(bench: Bench) -> Iterator[Result]:
 
         loops = ("guest_loop", "host_loop")
         _require_same_result(ask, loops, "generator", prompts.take(PROMPT_TOKENS), TOKENS)
-        ours, peer = bench.take_turns(*(partial(each_token, loop) for loop in loops))
+        longer_run = replace(bench, rounds=3 * bench.rounds)  # The margin is within the noise.
+        ours, peer = longer_run.take_turns(*(partial(each_token, loop) for loop in loops))
         work = "A greedy token chosen by the guest, 360M"
         yield Result(work, "ms", ours, peer, "the host's loop", at_most=1.1)
 
