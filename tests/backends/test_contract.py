@@ -29,6 +29,7 @@ from wasmllm.calls import Backend, Deadline, drain
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
+    Bookmark,
     Chat,
     Choices,
     DetokenizeRequest,
@@ -266,6 +267,20 @@ def test_another_call_gives_the_local_answer_or_is_refused(subject, local, asked
         assert failure(answer, subject).kind is ErrorKind.UNSUPPORTED
     else:
         assert answer(subject) == answer(local)
+
+
+def test_a_bookmark_stands_for_its_tokens_or_is_said_to_be_unknown(subject):
+    def answers(query):
+        asked = EvaluateRequest(model="chat", tenant="a", affinity="one", queries=(query,))
+        return subject.backend.submit(asked).result(Deadline(PATIENCE)).answers
+
+    step = Query((7,), 3, after=Bookmark(b"first", 20, is_last_use=True))
+    if subject.name in ("spin", "openai"):
+        assert failure(answers, step).kind is ErrorKind.UNSUPPORTED
+        return
+    assert answers(step) == ()
+    answers(Query((*range(20),), name=b"first"))
+    assert answers(step) == answers(Query((*range(20), 7), 3))
 
 
 @pytest.mark.parametrize(
