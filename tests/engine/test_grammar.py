@@ -88,6 +88,8 @@ def test_regexes_and_choices_hold_for_a_random_model(name):
         JsonSchema("[]"),
         JsonSchema("false"),
         JsonSchema('{"const": NaN}'),
+        JsonSchema('{"enum": [1, {"id": 1234567890123456789}]}'),
+        JsonSchema('{"const": 1e300}'),
         JsonSchema('{"type": "strnig"}'),
         JsonSchema('{"$ref": "#/missing"}'),
         JsonSchema('{"type": "integer", "minimum": 2, "maximum": 1}'),

@@ -21,6 +21,7 @@ WATCHED = {
     "values": ["wasmllm.sandbox"],
     "interfaces": ["wasmllm.sandbox.wit"],
     "manifests": ["wasmllm.config", "wasmllm.http.routing", "tomllib"],
+    "grammars": ["wasmllm.engine"],
 }
 """The packages whose coverage guides each target."""
 

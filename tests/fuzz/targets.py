@@ -7,6 +7,7 @@ from unittest import mock
 
 from wasmtime import wat2wasm
 
+from tests.fuzz import schemas
 from tests.fuzz.puppet import Puppet
 from tests.support import formats, wat
 from tests.support.guests import ROOT
@@ -121,8 +122,15 @@ def manifests(folder, stack):
     return Target(run, [VERSION_1, *(each.read_bytes() for each in examples)])
 
 
+def grammars(folder, stack):
+    """From a schema to its grammar, and on to a text that the grammar lets through."""
+    return Target(schemas.check, schemas.seeds())
+
+
 def _shapes():
     return wit.parse([SHAPES])["test:shapes/shapes@1.0.0"].types
 
 
-TARGETS = {each.__name__: each for each in (boundary, binaries, values, interfaces, manifests)}
+TARGETS = {
+    each.__name__: each for each in (boundary, binaries, values, interfaces, manifests, grammars)
+}

@@ -8,6 +8,7 @@ import pytest
 from tests.fuzz.targets import TARGETS
 
 MUTATIONS = {"boundary": 500, "binaries": 150, "values": 500, "interfaces": 300, "manifests": 300}
+MUTATIONS["grammars"] = 300
 
 
 def mutated(seeds, source):

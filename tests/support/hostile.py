@@ -13,6 +13,12 @@ def reference_chain(length):
     return json.dumps({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "boolean"}}})
 
 
+def dictation():
+    """After one choice, 100 MB that are all laid down."""
+    rest = {"type": "array", "items": {"const": "x" * 10_000}, "minItems": 10_000}
+    return json.dumps({"type": "array", "prefixItems": [{"enum": [1, 2]}, rest], "minItems": 2})
+
+
 def blank_png(width, height, transparent=False):
     """Written by hand, since Pillow would need the memory that the file is meant to take."""
 

@@ -5,8 +5,9 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from wasmllm.engine.forcing import forced_by_regex, forced_by_schema, forcing_option
 from wasmllm.engine.schemas import MAX_PROBLEM_CHARACTERS, json_rule
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Choices, Constraint, JsonSchema, Regex, Tool
@@ -51,11 +52,17 @@ def literal(text: str) -> str:
 def constraint_source(constraint: Constraint) -> str:
     match constraint:
         case JsonSchema(schema, strict):
-            return f"start: {json_rule(schema, 'the schema', strict=strict)}"
+            return f"start: {_bounded(json_rule(schema, 'the schema', strict=strict))}"
         case Regex(pattern):
-            return LLMatcher.grammar_from_regex(pattern)
+            option = forcing_option(forced_by_regex(pattern))
+            return f"start: /{regex_to_lark(pattern, '')}/{option}"
         case Choices(choices):
-            return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"
+            option = forcing_option(max(map(len, choices), default=0))
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}{option}"
+
+
+def _bounded(rule: str) -> str:
+    return rule + forcing_option(forced_by_schema(rule.removeprefix("%json ")))
 
 
 def arguments_source(tools: Sequence[Tool]) -> str:
@@ -64,7 +71,7 @@ def arguments_source(tools: Sequence[Tool]) -> str:
     for index, tool in enumerate(tools):
         what = f"the schema of the tool `{tool.name}`"
         rule = json_rule(tool.parameters, what, strict=tool.strict, for_tool=True)
-        rules.append(f"arguments_{index}: {rule}")
+        rules.append(f"arguments_{index}: {_bounded(rule)}")
     return "\n".join(rules)
 
 

@@ -76,9 +76,10 @@ def json_rule(source: str, what: str, *, strict: bool, for_tool: bool = False) -
 
 
 def _rewrite(root: Schema, nodes: list[Schema], strict: bool, for_tool: bool) -> list[str]:
-    """In place. Returns the keywords that had to go."""
+    """In place. Returns the keywords that will not be enforced as they were written."""
     references = [node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)]
     may_move_values = not any("/additionalProperties" in each for each in references)
+    _drop_idle_ids(root, references)
     unions = _tagged_unions(root, nodes)
     # Whether the branches of a `oneOf` exclude each other must be judged on them as they were.
     if not strict or len(unions) == sum("oneOf" in node for node in nodes):
@@ -93,6 +94,7 @@ def _rewrite(root: Schema, nodes: list[Schema], strict: bool, for_tool: bool) ->
             _restate_names(root, node)
         _restate_trivial(node)
         dropped += _restate_strings(node)
+        dropped += (key for key in ("const", "enum") if _would_be_rounded(node.get(key)))
         for keyword in _BEYOND_A_GRAMMAR:
             if keyword in node:
                 del node[keyword]
@@ -100,7 +102,16 @@ def _rewrite(root: Schema, nodes: list[Schema], strict: bool, for_tool: bool) ->
     return dropped
 
 
-def _reachable(root: Schema, starts: Iterable[Any]) -> list[Schema]:
+def _drop_idle_ids(root: Schema, references: list[str]) -> None:
+    """llguidance would take a part that has the root's id, or an empty one, for the whole."""
+    if all(each.startswith("#") for each in references):
+        root.pop("$id", None)
+    for node in _reachable(root, [root], unused_too=True):
+        if node.get("$id") in ("", "#"):
+            del node["$id"]
+
+
+def _reachable(root: Schema, starts: Iterable[Any], unused_too: bool = False) -> list[Schema]:
     """The subschemas that a value may be held to, from `starts` on."""
     found: dict[int, Schema] = {}
     waiting, has_seen_definitions = list(starts), False
@@ -113,7 +124,9 @@ def _reachable(root: Schema, starts: Iterable[Any]) -> list[Schema]:
         for keyword in (*_ALTERNATIVES, "prefixItems", "items", "additionalItems"):
             waiting += value if isinstance(value := node.get(keyword), list) else [value]
         waiting.append(node.get("additionalProperties"))
-        if (target := _target(root, node)) is not None:
+        if unused_too:
+            waiting += _values(node, "$defs", "definitions")
+        if (target := target_of(root, node)) is not None:
             waiting.append(target)
         elif not has_seen_definitions:  # An anchor or an id, which llguidance will look up.
             waiting += _values(root, "$defs", "definitions")
@@ -127,7 +140,7 @@ def _values(node: Schema, *keywords: str) -> Iterator[Any]:
             yield from table.values()
 
 
-def _target(root: Schema, node: Any) -> Any:
+def target_of(root: Schema, node: Any) -> Any:
     """What a node's `$ref` points at, or the node if it has none. None if that is no pointer."""
     if not isinstance(node, dict) or "$ref" not in node:
         return node
@@ -157,7 +170,7 @@ def _tagged_unions(root: Schema, nodes: list[Schema]) -> list[_Union]:
     for node in nodes:
         if not isinstance(listed := node.get("oneOf"), list) or not listed or "anyOf" in node:
             continue
-        branches = [_target(root, branch) for branch in listed]
+        branches = [target_of(root, branch) for branch in listed]
         for branch in branches:
             if id(branch) not in tags:
                 tags[id(branch)] = _tags(branch)
@@ -225,7 +238,7 @@ def _restate_names(root: Schema, node: Schema) -> None:
     """`propertyNames`, as the keys of a dict or a record have it."""
     names = node.get("propertyNames")
     if isinstance(names, dict) and len(names) == 1:
-        target = _target(root, names)
+        target = target_of(root, names)
         names = target if isinstance(target, dict) and len(target) <= _MAX_TAGS else names
     if not isinstance(names, dict) or node.get("properties"):
         return
@@ -299,6 +312,20 @@ def _restate_strings(node: Schema) -> Iterator[str]:
             node["pattern"] = f"^{_FORMAT_PATTERNS[name]}$"
         else:
             yield "format"
+
+
+def _would_be_rounded(value: Any) -> bool:
+    """llguidance keeps a number as a double, and writes a whole one in 64 bits."""
+    waiting = [value]
+    while waiting:
+        match waiting.pop():
+            case list(items):
+                waiting += items
+            case dict(table):
+                waiting += table.values()
+            case int(number) | float(number) if abs(number) >= 1 << 63 or float(number) != number:
+                return True
+    return False
 
 
 def _is_regular(pattern: str) -> bool:
