@@ -1,5 +1,6 @@
 """Input that a library would not survive, and input that must read the same in either place."""
 
+import enum
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from contextlib import closing, suppress
 import numpy as np
 import PIL.Image
 import psutil
+import pydantic
 import pytest
 
 from tests.support import hostile
@@ -29,6 +31,7 @@ from wasmllm.inference import (
     Chat,
     Choices,
     EmbedRequest,
+    Image,
     JsonSchema,
     Message,
     Regex,
@@ -83,10 +86,32 @@ def test_ordinary_input_is_light():
     assert all(map(is_light_grammar, grammars))
 
 
+def test_pydantics_references_are_light_while_they_stay_small_written_out():
+    class Line(pydantic.BaseModel):
+        size: enum.Enum("Size", {"S": "s", "M": "m"}) = pydantic.Field(description="Of a shirt")
+
+    class Order(pydantic.BaseModel):
+        lines: list[Line]
+        gift: Line | None = None
+
+    assert is_light_grammar(JsonSchema(json.dumps(Order.model_json_schema())))
+    twice = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(10)}
+    schemas = [
+        json.loads(hostile.reference_chain(30)),
+        {"$ref": "#/$defs/0", "$defs": twice | {"10": {}}},
+        {"$defs": {"a": {"items": {"$ref": "#/$defs/a"}}}},
+        {"$ref": "#/$defs/a", "type": "object", "$defs": {"a": {}}},
+        {"$ref": "#/$defs/a/default", "$defs": {"a/default": {}, "a": {"default": {}}}},
+    ]
+    assert not any(is_light_grammar(JsonSchema(json.dumps(schema))) for schema in schemas)
+
+
 def test_what_can_multiply_is_not_light():
     deep = '{"items":' * 20 + "{}" + "}" * 20
     texts = [
         "😀" * 20_000,
+        "\ufdfa" * 20_000,
+        Chat((Message("user", (Image(b""),) * 20_000),)),
         ("a" * 40_000,) * 2,
         (0,) * 20_000,
         chat(template_arguments='{"times": 1e9}'),

@@ -17,13 +17,17 @@ TEXT_BYTES = 64 << 10
 _ITEMS = 16384
 _MESSAGES = 256
 _DEPTH = 12
+_SCHEMA_DEPTH = 24
 _GRAMMAR_CHARACTERS = 16 << 10
 _REGEX_CHARACTERS = 256
 
 _FLAGS = re.compile(r"\(\?(?!:)")
 """One of them lets spaces and comments into a count."""
 _NOTES = {"title", "description", "default", "examples", "$schema"}
-_VALUES = {"type", "required", "enum", "const"}
+_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_SWELLING = re.compile("[\u3200-\u33ff\ufdfa-\ufdfc]")
+"""Characters that a tokenizer's normaliser may spell out as whole words."""
+_SWOLLEN_BYTES = 30
 
 
 def is_light_text(input: object) -> bool:
@@ -34,6 +38,7 @@ def is_light_text(input: object) -> bool:
         case Chat():
             return (
                 len(input.messages) <= _MESSAGES
+                and sum(len(message.content) for message in input.messages) <= _ITEMS
                 and is_light_text(tuple(chat_texts(input)))
                 # A template may loop or repeat as often as a number says.
                 and not re.search(r"\d", input.template_arguments)
@@ -46,8 +51,9 @@ def is_light_text(input: object) -> bool:
 
 def size_of(text: str) -> int:
     """In bytes; or, for a text that is too long to be light, at least in characters."""
-    is_plain = text.isascii() or len(text) > TEXT_BYTES
-    return len(text) if is_plain else len(text.encode(errors="replace"))
+    if text.isascii() or len(text) > TEXT_BYTES:
+        return len(text)
+    return len(text.encode(errors="replace")) + _SWOLLEN_BYTES * len(_SWELLING.findall(text))
 
 
 def is_light_grammar(input: object) -> bool:
@@ -66,27 +72,43 @@ def is_light_grammar(input: object) -> bool:
 
 
 def _are_plain(schemas: list[str]) -> bool:
-    return sum(map(len, schemas)) <= _GRAMMAR_CHARACTERS and all(
-        _is_shallow(schema) and _is_plain(_parse(schema)) for schema in schemas
-    )
+    """Trees that compile part by part, and stay small with their references written out."""
+    room = _GRAMMAR_CHARACTERS - sum(map(len, schemas))
+    if room < 0 or not all(map(_is_shallow, schemas)):
+        return False
+    for root in map(_parse, schemas):
+        definitions = root.pop("$defs", {}) if isinstance(root, dict) else {}
+        if not isinstance(definitions, dict) or not all(map(_NAME.fullmatch, definitions)):
+            return False
+        targets = {f"#/$defs/{name}": each for name, each in definitions.items()}
+        waiting = [(each, 0) for each in (root, *targets.values())]
+        while waiting:
+            schema, depth = waiting.pop()
+            parts = _plain_parts(schema, targets)
+            if parts and "$ref" in schema:
+                room -= len(json.dumps(parts))
+            if parts is None or depth > _SCHEMA_DEPTH or room < 0:
+                return False
+            waiting += ((part, depth + 1) for part in parts)
+    return True
 
 
-def _is_plain(schema: Any) -> bool:
-    """A tree that compiles part by part: no reference, pattern, count or intersection."""
+def _plain_parts(schema: Any, targets: dict[str, Any]) -> list[Any] | None:
+    """Its subschemas. None if it has a pattern, a count, an intersection or a stray reference."""
     if not isinstance(schema, dict):
-        return isinstance(schema, bool)
+        return [] if isinstance(schema, bool) else None
     rules = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
-    if rules.keys() == {"anyOf"}:
-        return isinstance(rules["anyOf"], list) and all(map(_is_plain, rules["anyOf"]))
-    if "enum" in rules or "const" in rules:
-        return len(rules.keys() - {"type"}) == 1
+    match rules:
+        case {"$ref": str(reference), **others} if not others and reference in targets:
+            return [targets[reference]]
+        case {"anyOf": list(branches), **others} if not others:
+            return branches
+        case {"enum": _} | {"const": _}:
+            return [] if len(rules.keys() - {"type"}) == 1 else None
     properties = rules.pop("properties", {})
     parts = [rules.pop(keyword, True) for keyword in ("items", "additionalProperties")]
-    return (
-        rules.keys() <= _VALUES
-        and isinstance(properties, dict)
-        and all(map(_is_plain, [*properties.values(), *parts]))
-    )
+    is_plain = rules.keys() <= {"type", "required"} and isinstance(properties, dict)
+    return [*properties.values(), *parts] if is_plain else None
 
 
 def _json_texts(chat: Chat) -> Iterator[str]:
