@@ -333,6 +333,31 @@ def test_saturating_tenants_get_tokens_by_weight(batch):
     assert a / b == pytest.approx(2, rel=0.02)
 
 
+@pytest.mark.parametrize("row_seconds", [0.1, 0.02])
+@pytest.mark.parametrize("flood", ["prompts", "streams"])
+def test_a_step_carries_as_many_of_anothers_rows_as_double_its_time(flood, row_seconds):
+    model, now = stand_in(), [0.0]
+    forward = model.runner.forward
+
+    def timed(steps):
+        now[0] += 1 + row_seconds * sum(len(step.tokens) for step in steps)
+        return forward(steps)
+
+    model.runner.forward = timed
+    driver = Driver(model, clock=lambda: now[0], max_batch_size=128, kv_pages=2000)
+    modest = driver.submit(greedy([1], 100, "b"))
+    driver.step()
+    for n in range(128 if flood == "streams" else 30):
+        driver.submit(greedy([n], 90, "a") if flood == "streams" else greedy([n] * 300, 1, "a"))
+    while modest not in driver.endings:
+        driver.step()
+    rows = sum(map(sum, model.runner.batches[-50:])) / 50
+    assert 1.6 < (1 + row_seconds * rows) / (1 + row_seconds) < 2.2
+    for _ in range(18):
+        driver.step()
+    assert sum(model.runner.batches[-1]) >= 64, "alone again, its steps are full"
+
+
 def test_a_newcomer_joins_the_next_step_of_a_flooded_model():
     driver = Driver(stand_in(), max_batch_size=8)
     for n in range(72):

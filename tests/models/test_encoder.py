@@ -219,6 +219,17 @@ def test_a_reranker_in_the_newest_layout(tmp_path):
     np.testing.assert_allclose(actual, expected_scores(tmp_path), atol=1e-5)
 
 
+def test_a_short_text_shares_its_step_with_few_of_anothers():
+    engine = EncoderEngine(load(tiny_model("bert")), ModelSettings(), {})
+    for number, (tenant, texts) in enumerate([("a", ("",) * 900), ("b", ("the ferry",))]):
+        engine.add(engine.prepare(number, EmbedRequest(model="m", tenant=tenant, texts=texts)))
+    [(first, _)] = engine.step()
+    assert (first, 1 < engine.stats.batch_size < 9) == (1, True)
+    while not (events := engine.step()):
+        largest = engine.stats.batch_size
+    assert (largest, len(events[0][1].vectors)) == (256, 900)
+
+
 def asking(request_type, **fields):
     request = request_type(model="m", tenant="shop", **fields)
     return lambda model: EncoderEngine(model, ModelSettings(), {}).prepare(0, request)

@@ -1,8 +1,11 @@
 """An encoder's engine. Each step packs texts from all callers, in fair order, into one pass."""
 
 import logging
+import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 
 from wasmllm.config.models import ModelSettings
 from wasmllm.engine.events import Event
-from wasmllm.engine.fairness import FairShares
+from wasmllm.engine.fairness import FairShares, StepSizes
 from wasmllm.engine.light import TEXT_BYTES, size_of
 from wasmllm.errors import ErrorKind, InferenceError, unexpected
 from wasmllm.inference import (
@@ -50,10 +53,16 @@ class _Text:
 
 class EncoderEngine:
     def __init__(
-        self, model: EncoderModel, settings: ModelSettings, weights: Mapping[str, float]
+        self,
+        model: EncoderModel,
+        settings: ModelSettings,
+        weights: Mapping[str, float],
+        clock: Callable[[], float] = time.thread_time,
     ) -> None:
         self._model = model
+        self._clock = clock
         self._shares = FairShares(weights)
+        self._sizes = StepSizes(self._shares)
         self._max_input_tokens = settings.max_input_tokens or model.context_length
         self._max_texts = settings.max_batch_size or DEFAULT_BATCH_SIZE
         self._max_tokens = settings.max_batch_prefill_tokens or DEFAULT_BATCH_TOKENS
@@ -108,9 +117,11 @@ class EncoderEngine:
         return bool(self._jobs)
 
     def step(self) -> list[Event]:
-        batch = self._schedule()
+        began, batch = self._clock(), self._schedule()
         self._batch_size = len(batch)
-        return self._run(batch)
+        events = self._run(batch)
+        self._sizes.end_step(self._clock() - began)
+        return events
 
     @property
     def stats(self) -> ModelStatus:
@@ -122,11 +133,7 @@ class EncoderEngine:
         )
 
     def _schedule(self) -> list[_Text]:
-        waiting = [
-            _Text(job.tenant, job, input)
-            for job in self._jobs.values()
-            for input in job.inputs[len(job.rows) : len(job.rows) + self._max_texts + 1]
-        ]
+        waiting, limited = self._candidates()
         batch: list[_Text] = []
         tokens = 0
         for text in self._shares.in_turn(waiting):
@@ -136,8 +143,24 @@ class EncoderEngine:
             batch.append(text)
             self._shares.charge(text.tenant, len(text.input.tokens))
         taken = set(map(id, batch))
-        self._shares.end_step({text.tenant for text in waiting if id(text) not in taken})
+        self._shares.end_step(limited | {text.tenant for text in waiting if id(text) not in taken})
         return batch
+
+    def _candidates(self) -> tuple[list[_Text], set[str]]:
+        """Each tenant's next texts, and the tenants that have more than they may run."""
+        queues: dict[str, list[_Text]] = {}
+        for job in self._jobs.values():
+            queue, done = queues.setdefault(job.tenant, []), len(job.rows)
+            inputs = job.inputs[done : done + self._max_texts + 1 - len(queue)]
+            queue += (_Text(job.tenant, job, input) for input in inputs)
+        ends = {
+            tenant: list(accumulate(len(text.input.tokens) for text in queue))
+            for tenant, queue in queues.items()
+        }
+        limits = self._sizes.limits({tenant: ends[tenant][-1] for tenant in queues})
+        for tenant, tokens in limits.items():
+            del queues[tenant][max(1, bisect_right(ends[tenant], tokens)) :]
+        return [text for queue in queues.values() for text in queue], set(limits)
 
     def _run(self, batch: list[_Text]) -> list[Event]:
         jobs = dict.fromkeys(text.job for text in batch)

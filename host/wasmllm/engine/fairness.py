@@ -9,6 +9,12 @@ _GRACE_SECONDS = 0.02
 _DEAR_SECONDS = 0.004
 """For one job in one step. An ordinary mask or pick takes a small part of it."""
 _ALONE_AFTER_SECONDS = 10.0
+_FEWEST_ROWS = 4
+_MOST_SPARE_ROWS = 4096
+_NEWCOMER_ROWS = 64
+"""A tenant that has been away has a short prompt read in one step."""
+_REMEMBERED_STEPS = 16
+"""So that a tenant's next request, if it comes at once, does not find a long step under way."""
 
 
 class _Owned(Protocol):
@@ -41,17 +47,64 @@ class FairShares:
             if not queues[tenant]:
                 del queues[tenant]
 
+    def weight(self, tenant: str) -> float:
+        return self._weights.get(tenant, 1.0)
+
     def divide(self, amount: float, tenants: Collection[str]) -> dict[str, float]:
-        weights = {tenant: self._weights.get(tenant, 1.0) for tenant in tenants}
+        weights = {tenant: self.weight(tenant) for tenant in tenants}
         total = sum(weights.values())
         return {tenant: amount * weight / total for tenant, weight in weights.items()}
 
     def charge(self, tenant: str, tokens: int) -> None:
-        self._lead[tenant] = self._lead.get(tenant, 0.0) + tokens / self._weights.get(tenant, 1.0)
+        self._lead[tenant] = self._lead.get(tenant, 0.0) + tokens / self.weight(tenant)
 
     def end_step(self, kept_waiting: Collection[str]) -> None:
         floor = min((self._lead.get(tenant, 0.0) for tenant in kept_waiting), default=float("inf"))
         self._lead = {tenant: lead - floor for tenant, lead in self._lead.items() if lead > floor}
+
+
+class StepSizes:
+    """Keeps a step short for the tenant that asks least of it, who waits for all of its rows.
+
+    For its weight, another may have as many rows as that one, and some to spare. A small step
+    mostly waits for memory, so the spare rows are those that are found to double its time.
+    """
+
+    def __init__(self, shares: FairShares) -> None:
+        self._shares = shares
+        self._recent: dict[str, tuple[int, int]] = {}
+        """For each tenant, the rows that it last wanted, and at which step."""
+        self._steps = 0
+        self._spare = _FEWEST_ROWS
+        self._quickest = math.inf
+        self._is_trying_spare = False
+
+    def limits(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        """Once a step. The rows of those tenants that may not have all that they want."""
+        self._steps += 1
+        since = self._steps - _REMEMBERED_STEPS
+        recent = {tenant: last for tenant, last in self._recent.items() if last[1] >= since}
+        self._recent = recent | {tenant: (rows, self._steps) for tenant, rows in wanted.items()}
+        self._is_trying_spare = False
+        if len(self._recent) < 2:
+            return {}
+        weight = self._shares.weight
+        level = min((rows + self._spare) / weight(name) for name, (rows, _) in self._recent.items())
+        allowed = {tenant: max(_FEWEST_ROWS, round(level * weight(tenant))) for tenant in wanted}
+        for tenant in wanted.keys() - recent.keys():
+            if wanted[tenant] <= _NEWCOMER_ROWS:
+                del allowed[tenant]
+        limits = {tenant: rows for tenant, rows in allowed.items() if rows < wanted[tenant]}
+        self._is_trying_spare = bool(limits)
+        return limits
+
+    def end_step(self, seconds: float) -> None:
+        """Of a step that ran something."""
+        self._quickest = min(self._quickest, seconds)
+        if self._is_trying_spare:
+            is_long = seconds > 2 * self._quickest
+            spare = self._spare * 3 // 4 if is_long else self._spare * 9 // 8 + 1
+            self._spare = min(max(_FEWEST_ROWS, spare), _MOST_SPARE_ROWS)
 
 
 class Overtime:

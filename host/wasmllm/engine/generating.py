@@ -10,7 +10,7 @@ from typing import Any
 from wasmllm.engine.bookmarks import Bookmarks
 from wasmllm.engine.drafting import Drafter
 from wasmllm.engine.events import Event
-from wasmllm.engine.fairness import FairShares, Overtime
+from wasmllm.engine.fairness import FairShares, Overtime, StepSizes
 from wasmllm.engine.intake import Intake
 from wasmllm.engine.jobs import GenerateJob, Job, QueryJob, Reading
 from wasmllm.engine.limits import GeneratorLimits
@@ -51,6 +51,7 @@ class GeneratorEngine:
     ) -> None:
         self._clock = clock
         self._overtime = Overtime(shares := FairShares(weights))
+        self._sizes = StepSizes(shares)
         self._runner = model.runner
         self._is_on_cpu = model.runner.free_memory is None
         self._runner.reserve(limits.kv_pages)
@@ -125,19 +126,24 @@ class GeneratorEngine:
         return self._scheduler.has_work
 
     def step(self) -> list[Event]:
-        tenants, step_began = self._scheduler.tenants, self._clock()
-        batch = self._scheduler.schedule(rations := self._overtime.rations(tenants))
+        wanted, step_began = self._scheduler.wanted, self._clock()
+        rations = self._overtime.rations(wanted)
+        rows = self._sizes.limits(wanted) if self._is_on_cpu else {}
+        batch = self._scheduler.schedule(rations, rows)
         self._batch_size = len(batch)
         # Drafts ride free only while a step is so small that it waits for memory.
         spare = max(0, MAX_DRAFT + 1 - sum(batch.values())) // max(1, len(batch))
         # Each guess has its own mask and pick, so a tenant that is held back gets none.
-        guessing = {job: length for job, length in batch.items() if job.tenant not in rations}
+        held_back = rations.keys() | rows.keys()
+        guessing = {job: length for job, length in batch.items() if job.tenant not in held_back}
         drafts = self._drafts(guessing, spare) if spare else {}
         began = time.perf_counter()
         events = self._run({job: self._plan(job, batch[job], drafts.get(job, [])) for job in batch})
         if spare:
             self._small_step_seconds = time.perf_counter() - began
-        self._overtime.end_step(self._clock() - step_began, tenants, batch)
+        self._overtime.end_step(seconds := self._clock() - step_began, wanted, batch)
+        if batch:
+            self._sizes.end_step(seconds)
         return events
 
     @property

@@ -37,6 +37,8 @@ Job = TypeVar("Job", bound=Sequence)
 class _Batch(Generic[Job]):
     prefill_left: int
     tenants: set[str]
+    rows_left: dict[str, int]
+    """Of the tenants that have a limit."""
     lengths: dict[Job, int] = field(default_factory=dict)
     pages_underway: set[Hashable] = field(default_factory=set)
     short_of_pages: set[str] = field(default_factory=set)
@@ -86,9 +88,13 @@ class Scheduler(Generic[Job]):
         return any(not job.paused for job in self._arrived)
 
     @property
-    def tenants(self) -> set[str]:
-        """Those that have work."""
-        return {job.tenant for job in self._arrived if not job.paused}
+    def wanted(self) -> dict[str, int]:
+        """The pending tokens of each tenant that has work."""
+        wanted: dict[str, int] = {}
+        for job in self._arrived:
+            if not job.paused:
+                wanted[job.tenant] = wanted.get(job.tenant, 0) + job.pending
+        return wanted
 
     def add(self, job: Job) -> None:
         """Its table is empty, or parked."""
@@ -101,31 +107,34 @@ class Scheduler(Generic[Job]):
         else:
             self._pool.release(job.table, job.tokens)
 
-    def schedule(self, rations: Mapping[str, int]) -> dict[Job, int]:
+    def schedule(self, rations: Mapping[str, int], rows: Mapping[str, int]) -> dict[Job, int]:
         """The jobs of the next step, each with the number of its pending tokens to compute.
 
-        A tenant in `rations` runs no more jobs than that.
+        A tenant in `rations` runs no more jobs than that, and one in `rows` no more tokens.
         """
         ready = [job for job in self._arrived if not job.paused]
         tenants, left = {job.tenant for job in ready}, dict(rations)
         decoding = any(job.pending == 1 for job in ready)
         divisor = SHARED_STEP_DIVISOR if decoding else 1
-        batch: _Batch[Job] = _Batch(max(1, self._max_prefill_tokens // divisor), tenants)
+        prefill = max(1, self._max_prefill_tokens // divisor)
+        batch: _Batch[Job] = _Batch(prefill, tenants, dict(rows))
         for job in self._shares.in_turn(ready):
             if len(batch.lengths) == self._max_batch_size:
                 break
-            if left.get(job.tenant) == 0:
+            if 0 in (left.get(job.tenant), batch.rows_left.get(job.tenant)):
                 continue
             if length := self._place(job, batch):
                 if job.tenant in left:
                     left[job.tenant] -= 1
+                if job.tenant in rows:
+                    batch.rows_left[job.tenant] -= length
                 batch.lengths[job] = length
                 self._shares.charge(job.tenant, length)
             elif job not in self._admitted:
                 self._pool.release(job.table, job.tokens)
         if rations and not batch.lengths:
             # The others wait for pages that only those who are held back can free.
-            return self.schedule({})
+            return self.schedule({}, rows)
         waiting = {job.tenant for job in ready if job not in batch.lengths}
         self._shares.end_step(waiting.difference(rations))
         return batch.lengths
@@ -155,7 +164,7 @@ class Scheduler(Generic[Job]):
         self.cached_tokens += table.computed - known
         if next_page is not None:
             batch.pages_underway.add(next_page)
-        length = min(job.pending, batch.prefill_left)
+        length = min(job.pending, batch.prefill_left, batch.rows_left.get(job.tenant, job.pending))
         batch.prefill_left -= length
         return length
 
