@@ -29,7 +29,7 @@ class Account:
         refusal: Callable[[], Exception] = OverflowError,
         within: "Account | None" = None,
     ) -> None:
-        self.held = 0
+        self.held = self.peak = 0
         self._limit = limit
         self._refusal = refusal
         self._within = within
@@ -52,6 +52,8 @@ class Account:
             if self._within:
                 self._within.add(amount)
             self.held += amount
+            if self.held > self.peak:
+                self.peak = self.held
 
 
 class Charge:

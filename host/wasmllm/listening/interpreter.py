@@ -4,6 +4,8 @@ import gc
 import sys
 import time
 
+from wasmllm import allocator
+
 _SWITCH_SECONDS = 0.00025
 """By default the event loop would wait 5 ms for the GIL behind a guest in a long host call."""
 _COLLECTING_PART = 0.01
@@ -16,6 +18,7 @@ def tune() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # Or full collections would walk all the modules.
     gc.callbacks.append(Rationing())
+    allocator.keep_little_free_memory()
 
 
 class Rationing:

@@ -1,6 +1,5 @@
 """Compiles a module or a component once, and maps the native code from a cache ever after."""
 
-import ctypes
 import functools
 import hashlib
 import logging
@@ -18,7 +17,7 @@ from filelock import FileLock
 from wasmtime import Config, Engine, Module, WasmtimeError
 from wasmtime.component import Component
 
-from wasmllm import seals
+from wasmllm import allocator, seals
 from wasmllm.errors import ComponentError
 from wasmllm.machine import cache_directory
 from wasmllm.sandbox import abi, binary
@@ -110,7 +109,7 @@ def compile_all(
         code = _through_cache(engine, kind, entry, functools.partial(build, content))
         compiled.append(Compiled(code, binary.census(content), entry))
     if announce.cache_info().currsize:
-        _return_free_memory()
+        allocator.return_free_memory()  # The compiler frees hundreds of megabytes.
     return compiled
 
 
@@ -148,12 +147,6 @@ def _through_cache(
         logger.warning("cannot write to the compile cache (%s); set WASMLLM_CACHE_DIR", error)
     # Mapped from a file, a guest's initial memory is shared and its code can be paged out.
     return _load(engine, kind, entry) or code or build()
-
-
-def _return_free_memory() -> None:
-    """The compiler frees hundreds of megabytes, which glibc would keep for the process's life."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _load(engine: Engine, kind: type[Code], entry: Path) -> Code | None:

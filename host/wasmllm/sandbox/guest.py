@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from wasmllm import allocator
 from wasmllm.config.limits import Limits
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.errors import ComponentError, LimitExceeded
@@ -152,6 +153,9 @@ class Guest:
         self._free(self._deferred, with_handles=True)
         self.hosts.clear()
         self.failure = self.prepare = None
+        if self._memory.peak > 2 * allocator.LARGE_BYTES:
+            self._memory.peak = 0
+            allocator.return_free_memory()
 
     def _free(self, actions: list[Callable[[], object]], *, with_handles: bool = False) -> None:
         self._passing_actions.clear()
