@@ -1,4 +1,5 @@
 import asyncio
+import re
 from contextlib import asynccontextmanager, closing
 
 import pytest
@@ -67,3 +68,34 @@ def test_a_client_that_reads_nothing_is_dropped():
             return await dropped
 
     assert asyncio.run(main())
+
+
+def test_a_body_in_the_smallest_chunks_arrives_whole_and_apart_from_the_next():
+    async def app(scope, receive, send):
+        client = Client(scope, receive, send)
+        await client.respond(200, b"<%b>" % await client.read(1))
+
+    async def main():
+        head = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
+        sent = head + b"1\r\na\r\n" * 100_000 + b"0\r\n\r\n" + head + b"1\r\nb\r\n0\r\n\r\n"
+        async with connect(app, sent) as reader:
+            received = b""
+            while received.count(b">") < 2:
+                received += await reader.read(1 << 20)
+            return re.findall(b"<(.*?)>", received)
+
+    assert asyncio.run(main()) == [b"a" * 100_000, b"b"]
+
+
+def test_an_answer_can_be_cut_while_another_request_waits_behind_it(caplog):
+    async def app(scope, receive, send):
+        client = Client(scope, receive, send)
+        await client.begin(200, [])
+        client.cut()
+
+    async def main():
+        async with connect(app, b"GET / HTTP/1.1\r\n\r\n" * 2) as reader:
+            return await reader.read()
+
+    assert asyncio.run(main()).count(b"HTTP/1.1") == 1
+    assert not caplog.text

@@ -1,12 +1,14 @@
 """Uvicorn's HTTP/1.1 connection, with the bounds that it lacks."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
+from typing import Any
 
 import httptools
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 IDLE_SECONDS = 30.0
 """How long a client may take over a request's head, or over the last bytes of a response."""
@@ -21,6 +23,14 @@ class Connection(HttpToolsProtocol):
     """How long a write may wait for a client that reads nothing."""
     announce: Callable[[], object]
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._pieces: list[bytes] = []
+        # The parser calls it for each chunk, and one read can hold 40,000: so no Python runs then.
+        self.on_body = self._pieces.append  # type: ignore[assignment, method-assign]
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        """Uvicorn's `cycle` is the last of these, and the first is being answered."""
+        super().__init__(*arguments, **keywords)
+
     @staticmethod
     def of(scope: Scope) -> "Connection":
         connection: Connection = scope["extensions"][_EXTENSION]
@@ -28,7 +38,7 @@ class Connection(HttpToolsProtocol):
 
     def cut(self) -> None:
         """End the response in a way that no client can take for complete."""
-        self.cycle.disconnected = True
+        self._disconnect()
         self.transport.close()
         self._start_idling()
 
@@ -45,6 +55,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._disconnect()
         self.lost = True
         _cancel(self._idle)
         _cancel(self._stall)
@@ -66,6 +77,7 @@ class Connection(HttpToolsProtocol):
             except httptools.HttpParserError:
                 self._refuse(HTTPStatus.BAD_REQUEST)
                 return
+        self._deliver_body()
         if self._undelivered > self.max_head_bytes:
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
 
@@ -82,17 +94,16 @@ class Connection(HttpToolsProtocol):
         _cancel(self._idle)
         self.scope["extensions"] = {_EXTENSION: self}  # type: ignore[dict-item]
         super().on_headers_complete()
+        self._unanswered.append(self.cycle)
         self.headers = []  # Or trailers would join the headers, past any proxy that checked those.
 
-    def on_body(self, body: bytes) -> None:
-        self._undelivered = 0
-        super().on_body(body)
-
     def on_message_complete(self) -> None:
+        self._deliver_body()
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         if not self.pipeline or self.transport.is_closing():
             self._start_idling()
         super().on_response_complete()
@@ -104,6 +115,16 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         _cancel(self._stall)
+
+    def _deliver_body(self) -> None:
+        if self._pieces:
+            self._undelivered = 0
+            super().on_body(b"".join(self._pieces))
+            self._pieces.clear()
+
+    def _disconnect(self) -> None:
+        for cycle in self._unanswered:
+            cycle.disconnected = True
 
     def _refuse(self, status: HTTPStatus) -> None:
         """Hang up, with a status unless that could land inside another response."""
