@@ -127,7 +127,7 @@ class Outbound:
         self._allows_self = allows_self
         self._origin: Origin | None = guest.hosts.get(Origin)
         self._under_way: list[FutureResponse] = []
-        self._denied = False
+        self._denied = self._ran_out = False
 
     def handle(self, request: OutgoingRequest, options: RequestOptions | None) -> FutureResponse:
         method, scheme, path = request.method(), request.scheme(), request.path_with_query() or "/"
@@ -229,6 +229,9 @@ class Outbound:
                     await future.pipe.send(chunk)
             future.end()
         except Exception as error:
+            if isinstance(error, LimitExceeded) and not self._ran_out:
+                self._ran_out = True  # Spin's own error has no room for the cause.
+                logger.warning("a request of %s failed: %s", self._guest.name, error)
             future.end(_translate(error))
 
     def _response_fields(self, response: httpx.Response) -> Fields:
