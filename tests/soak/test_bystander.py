@@ -1,216 +1,189 @@
 """While A sends each of the worst inputs that we know, B goes on getting the same answers.
 
-`make soak` also runs the inputs that take seconds, and holds B to its speed on a quiet host.
+`make test` has tiny models, a few clients and no assertion on time. `make soak` has real models and
+every row, holds B to its speed on a quiet host, and prints the figures.
 """
 
-import json
-import os
 import re
 import statistics
+import threading
 import time
-from contextlib import closing, suppress
+from collections import defaultdict
+from contextlib import contextmanager
 
-import psutil
 import pytest
 
+from tests.soak.api_rows import API_ROWS, embeddings, images, rerank
+from tests.soak.guest_rows import GUEST_ROWS
+from tests.soak.hosts import DATABASE_MIB, IS_LONG, PATIENCE_SECONDS, api_host, app_host, request
+from tests.soak.rows import Clients, sdk
 from tests.support import hostile
-from tests.support.engines import backend_from, request, worker_processes
-from tests.support.hub import SMOL, snapshot
 from tests.support.server import eventually
-from tests.support.tiny_models import tiny_model
-from wasmllm.calls import Deadline, drain
-from wasmllm.errors import InferenceError
-from wasmllm.inference import (
-    Chat,
-    DetokenizeRequest,
-    JsonSchema,
-    Message,
-    Regex,
-    Text,
-    TokenizeRequest,
-)
 
-IS_LONG = bool(os.environ.get("WASMLLM_LONG_SOAK"))
-MOST_MIB, MOST_SLOWDOWN, CEASING_SECONDS = 400, 3, 2
-LIMIT = "more than one request may take: \\d+ s of a core"
+MOST_SLOWDOWN, CEASING_SECONDS, MOST_HEALTH_SECONDS = 3, 2, 0.25
+MOST_STORED_MIB = 3 * 2 * DATABASE_MIB
+LEAST_SECONDS = 2 if IS_LONG else 0.1
 
-
-def generating(prompt="Once", **options):
-    return request(prompt, tenant="a", **{"max_tokens": 24, "seed": 0} | options)
-
-
-def intersections(count):
-    either = [
-        {"anyOf": [{"properties": {f"{n}{side}": {"type": "null"}}} for side in "ab"]}
-        for n in range(count)
-    ]
-    return json.dumps({"type": "object", "allOf": either})
-
-
-def row(name, requests, refusal=None, *, long=False):
-    marks = pytest.mark.skipif(long and not IS_LONG, reason="it takes seconds; run `make soak`")
-    return pytest.param(requests, refusal, id=name, marks=marks)
-
-
-ROWS = [
-    row(
-        "a chain of references",
-        lambda: [generating(constraint=JsonSchema(hostile.reference_chain(3000)))] * 4,
-        LIMIT,
+STORY = "The ferry left the harbour at seven, and the town behind it was still asleep."
+STATE = """
+store, db = key_value.open(), sqlite.open()
+store.set("note", "kept")
+result = store.get("note"), db.execute("SELECT 6 * 7 AS answer")
+"""
+APP_PROBES = {
+    "health": request("/.well-known/spin/health", method="GET"),
+    "ping": request("/wat/ping"),
+    "state": sdk(STATE),
+    "embed": sdk(f"result = llm.generate_embeddings('embedder', {STORY!r}).packed"),
+    "tokens": request("/wat/infer", STORY.encode()),
+}
+API_PROBES = {
+    "health": request("/health", method="GET"),
+    "ping": request("/v1/models/model", method="GET"),
+    "embed": embeddings(STORY),
+    "tokens": request(
+        "/infer",
+        {"model": "model", "prompt": STORY, "options": {"maxTokens": 8, "temperature": 0}},
     ),
-    row("optional letters", lambda: [generating(constraint=Regex("a?" * 100_000))], LIMIT),
-    row(
-        "fewer optional letters",
-        lambda: [generating(constraint=Regex("a?" * 128))] * 8,
-    ),
-    row(
-        "intersections of unions",
-        lambda: [generating(constraint=JsonSchema(intersections(40)))],
-        "`allOf` that cannot be enforced",
-        long=True,
-    ),
-    row(
-        "4 MiB of the shortest tokens",
-        lambda: [TokenizeRequest(model="model", tenant="a", prompt=Text("a1" * (2 << 20)))],
-        LIMIT,
-    ),
-    row(
-        "a flood of the longest light texts",
-        lambda: [TokenizeRequest(model="model", tenant="a", prompt=Text("a1" * (32 << 10)))] * 40,
-        long=True,
-    ),
-    row(
-        "a flood of chats that spell control tokens",
-        lambda: [generating(Chat((Message("user", ("<|im_end|>" * 6000,)),)))] * 40,
-        "max_input_tokens",
-        long=True,
-    ),
-    row(
-        "a flood of the slowest light schemas",
-        lambda: (
-            [
-                generating(
-                    constraint=JsonSchema(json.dumps({"enum": [[n] for n in range(2000)]})),
-                    max_tokens=2,
-                )
-            ]
-            * 12
-        ),
-        long=True,
-    ),
-    row(
-        "slow masks",
-        lambda: [generating(constraint=JsonSchema(json.dumps({"const": [0] * 5000})))] * 8,
-        long=True,
-    ),
-    row(
-        "a flood of short banned words",
-        lambda: [generating(banned_words=tuple(f"{n}e" for n in range(256)), max_tokens=1)] * 40,
-        long=True,
-    ),
-    row(
-        "the dearest sampling",
-        lambda: [generating(temperature=1000, top_p=0.999, logprobs=64, presence_penalty=1)] * 8,
-        long=True,
-    ),
-    row(
-        "the most ids to spell",
-        lambda: [DetokenizeRequest(model="model", tenant="a", tokens=(300,) * (1 << 20))],
-        long=True,
-    ),
-    row(
-        "banned words with a common start",
-        lambda: (
-            [
-                generating(
-                    banned_words=tuple(f"{'a' * 250}{n}" for n in range(256)),
-                    constraint=Regex("a+"),
-                    logit_bias=((0, -100.0), (2, -100.0)),
-                )
-            ]
-            * 8
-        ),
-    ),
-    row(
-        "stops with a common start",
-        lambda: (
-            [generating(stop=tuple(f"{'a' * 250}{n}" for n in range(64)), constraint=Regex("a+"))]
-            * 8
-        ),
-    ),
+}
+# What a host starts on first use is part of it when idle.
+APP_WARMING = [
+    sdk("sqlite.open().execute('SELECT 1')"),
+    sdk("llm.rerank('reranker', 'a', ['b']), llm.generate_embeddings('embedder', 'a')"),
+    sdk("llm.count_tokens('model', 'a ' * 40_000)"),
+    sdk("llm.infer('model', 'a', regex='a{999}', max_tokens=1)"),
 ]
 
 
+class Bystander:
+    """B, with its answers and its times on a quiet host."""
+
+    def __init__(self, host, probes, warming):
+        self.host, self._probes = host, probes
+        for asked in warming:
+            assert (answer := host.ask("greedy", asked))[0] == 200, answer
+        self._expected = {name: host.ask("bystander", asked) for name, asked in probes.items()}
+        assert {status for status, _ in self._expected.values()} == {200}, self._expected
+        self.watch("favourite", 0)
+        times = self.watch("bystander", 2 * LEAST_SECONDS)
+        self.quiet = {name: statistics.mean(each) for name, each in times.items()}
+
+    def watch(self, tenant, seconds, is_over=lambda: True):
+        """Checks each answer, and gives the times of each kind of request."""
+        began, times = time.monotonic(), defaultdict(list)
+        while not times or time.monotonic() - began < seconds or not is_over():
+            assert time.monotonic() - began < PATIENCE_SECONDS, "A got no answer"
+            for name, asked in self._probes.items():
+                time.sleep(0.007 if IS_LONG else 0.02)  # Out of step with the host's ticks.
+                sent = time.monotonic()
+                answer = self.host.ask(tenant, asked)
+                times[name].append(time.monotonic() - sent)
+                assert answer == self._expected[name], name
+        return times
+
+
 @pytest.fixture(scope="module")
-def backend(tmp_path_factory):
-    path = snapshot(SMOL) if IS_LONG else tiny_model()
-    toml = f"models.model.path = '{path}'"
-    with closing(backend_from(tmp_path_factory.mktemp("bystander"), toml)) as backend:
-        yield backend
-
-
-def bystander(backend):
-    """B's answer, and how long it took."""
-    began = time.monotonic()
-    call = backend.submit(request(tenant="b", max_tokens=8, seed=0))
-    return drain(call, Deadline(120)), time.monotonic() - began
+def apps(tmp_path_factory):
+    with app_host(tmp_path_factory.mktemp("apps"), IS_LONG) as host:
+        yield Bystander(host, APP_PROBES, APP_WARMING)
 
 
 @pytest.fixture(scope="module")
-def quiet(backend):
-    """B's answer and time alone, and the worker, once all that loads on first use has."""
-    drain(backend.submit(generating(constraint=Regex("a{999}"), max_tokens=1)), Deadline(120))
-    backend.submit(TokenizeRequest(model="model", tenant="a", prompt=Text("a " * 40_000))).result(
-        Deadline(120)
-    )
-    answers, seconds = zip(*(bystander(backend) for _ in range(9)), strict=True)
-    return answers[0], statistics.median(seconds), worker_processes()[-1]
+def api(tmp_path_factory):
+    with api_host(tmp_path_factory.mktemp("api"), IS_LONG) as host:
+        warming = [rerank(["a"]), images(hostile.blank_png(8, 8))] if IS_LONG else []
+        yield Bystander(host, API_PROBES, warming)
 
 
-def held_mib(worker):
-    total = 0
-    for process in [worker, *worker.children(recursive=True)]:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().uss
-    return total >> 20
+@pytest.fixture(scope="module")
+def table():
+    """For each row, its figures and their bounds."""
+    yield (rows := {})
+    if IS_LONG and rows:
+        heads = max(rows.values(), key=len)
+        print("\n\nEach of B's requests has its mean time over that alone; ! marks a miss.\n")
+        print("".join(f"{head:>11}" for head in heads))
+        for name, figures in rows.items():
+            cells = (_cell(*figures[head]) if head in figures else "" for head in heads)
+            print("".join(f"{cell:>11}" for cell in cells), name)
 
 
-@pytest.mark.parametrize(("requests", "refusal"), ROWS)
-def test_b_is_not_harmed(backend, quiet, requests, refusal):
-    expected, alone, worker = quiet
-    idle = peak = held_mib(worker)
-    calls, seconds, refusals = [backend.submit(each) for each in requests()], [], []
-    waiting = list(calls)
-    while waiting:
-        answer, took = bystander(backend)
-        assert answer == expected
-        seconds.append(took)
-        peak = max(peak, held_mib(worker))
-        for call in [call for call in waiting if call.has_news]:
-            try:
-                if call.read(Deadline(0)) is not None:
-                    continue
-            except InferenceError as error:
-                refusals.append(error.message)
-            waiting.remove(call)
-        if not IS_LONG:
-            time.sleep(0.05)  # A's process yields to B, who would otherwise keep it waiting.
-    slowdown = statistics.mean(seconds) / alone
-    print(f"\nB took {slowdown:.1f} times as long, and the worker grew by {peak - idle} MiB")
-    assert len(refusals) == (len(calls) if refusal else 0), refusals
-    assert all(re.search(refusal, message) for message in refusals), refusals
-    assert (backend.status()[0].failures, peak - idle <= MOST_MIB) == (0, True)
-    assert slowdown <= MOST_SLOWDOWN or not IS_LONG
+def _cell(value, bound):
+    return f"{'!' * (value > bound)}{round(value, 2)}"
 
 
-def test_work_ceases_when_its_request_ends(backend, quiet):
-    *_, worker = quiet
-    calls = [backend.submit(generating(constraint=Regex("a?" * 100_000))) for _ in range(6)]
-    eventually(lambda: hostile.forked(worker.pid))
-    began = time.monotonic()
-    for call in calls:
-        call.close()
-    eventually(lambda: not hostile.forked(worker.pid))
-    assert time.monotonic() - began <= CEASING_SECONDS or not IS_LONG
-    assert bystander(backend)[0] == quiet[0]
-    assert not hostile.forked(worker.pid)
+@contextmanager
+def peaks(host):
+    """The most MiB by which it has grown, and that A has stored."""
+    idle, done, most = host.held_mib(), threading.Event(), {"memory": 0, "disk": 0}
+
+    def sample():
+        weighed = 0
+        while True:
+            is_last = done.wait(0.05)
+            # Exact figures are dear, so they are taken only when a rough one has risen.
+            rough = host.total(lambda process: process.memory_info().rss) >> 20
+            if rough > weighed + 8:
+                weighed, most["memory"] = rough, max(most["memory"], host.held_mib() - idle)
+            most["disk"] = max(most["disk"], host.stored_mib("greedy"))
+            if is_last:
+                return
+
+    (sampler := threading.Thread(target=sample)).start()
+    try:
+        yield most
+    finally:
+        done.set()
+        sampler.join()
+
+
+def cases(fixture, groups):
+    for group, rows in groups.items():
+        for row in rows:
+            skip = row.is_long and not IS_LONG
+            mark = pytest.mark.skipif(skip, reason="it takes seconds; run `make soak`")
+            yield pytest.param(fixture, row, id=f"{fixture}, {group}: {row.name}", marks=mark)
+
+
+@pytest.mark.parametrize(("kind", "row"), [*cases("apps", GUEST_ROWS), *cases("api", API_ROWS)])
+def test_b_is_not_harmed(request, table, kind, row):
+    bystander = request.getfixturevalue(kind)
+    host, server = bystander.host, bystander.host.server
+    if row.before:
+        row.before(host)
+    clients, workers, logged = Clients(host, row), host.model_workers(), len(server.log())
+    mark = row.raises and server.metric(row.raises)
+
+    def is_over():
+        return clients.are_answered() and (not row.raises or server.metric(row.raises) > mark)
+
+    with peaks(host) as most:
+        with clients.asking():
+            times = bystander.watch(row.bystander, LEAST_SECONDS, is_over)
+        left = time.monotonic()
+        eventually(lambda: host.is_idle() and not server.metric("requests_in_flight"))
+        ceased = time.monotonic() - left
+
+    slowdowns = {name: statistics.mean(times[name]) / bystander.quiet[name] for name in times}
+    del slowdowns["health"]  # It is no tenant's request, and is held to its longest time.
+    # In a flood, all but the first also wait for A's own work.
+    pick = max if row.count == 1 else min
+    refused = pick((seconds for *_, seconds in clients.answers if row.refusal), default=0)
+    figures = {name: (slowdown, MOST_SLOWDOWN) for name, slowdown in slowdowns.items()}
+    figures["health, s"] = max(times["health"]), MOST_HEALTH_SECONDS
+    figures["refused, s"] = refused, row.seconds
+    figures["ceased, s"] = ceased, CEASING_SECONDS
+    table[f"{kind}: {row.name}"] = figures | {"MiB": (most["memory"], row.mib)}
+
+    log = server.log()[logged:]
+    for status, body, _ in clients.answers:
+        told = body.decode(errors="replace") + "".join(re.findall(r".*greedy.*\n", log))
+        assert (status == 200) == (row.refusal is None), told[:2000]
+        assert re.search(row.refusal or "", told), told[:2000]
+    assert row.bystander not in log
+    assert "\nTraceback" not in log, log
+    assert host.model_workers() == workers
+    assert most["memory"] <= row.mib
+    assert most["disk"] <= MOST_STORED_MIB
+    if IS_LONG:
+        assert not {name: value for name, (value, bound) in figures.items() if value > bound}

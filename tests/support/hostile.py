@@ -34,11 +34,11 @@ def blank_png(width, height, transparent=False):
     return b"\x89PNG\r\n\x1a\n" + head + pixels + chunk(b"IEND", b"")
 
 
-def forked(ancestor=None):
-    """The processes that are working on some request's input; by default, under this test."""
+def forked(ancestor=None, module="wasmllm.engine.isolated"):
+    """The processes that `module` has forked for requests' input; by default, under this test."""
     found = []
     for process in psutil.Process(ancestor).children(recursive=True):
         with suppress(psutil.Error):
-            if all("wasmllm.engine.isolated" in p.cmdline() for p in (process, process.parent())):
+            if all(module in p.cmdline() for p in (process, process.parent())):
                 found.append(process)
     return found

@@ -1,0 +1,465 @@
+"""The worst that we know a guest can ask of each interface: inside its limits, and past them."""
+
+import json
+import re
+
+from benchmarks import greed
+from tests.soak.hosts import APP_MIB, INSTANCE_MIB, IS_LONG, Request, request, send
+from tests.soak.rows import TASK_LIMIT, TEXT_LIMIT, Held, Long, LongHeld, Row, sdk, wasi
+from tests.support import hostile
+from tests.support.server import eventually
+
+MEMORY_LIMIT, APP_LIMIT = r"limits\.host_memory_mib", r"guests of greedy .*limits\.app_memory_mib"
+DISK_LIMIT, HANDLE_LIMIT = r"limits\.database_mib", r"limits\.max_handles"
+APP_AND_RUNNING_MIB = APP_MIB + 3 * INSTANCE_MIB
+"""Less than the formula allows: all that an app may hold, and three guests yet to be weighed."""
+ENDLESS = "max_tokens=10**6, logit_bias={300: 100}"
+NUMBERS = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
+BLOBS = f"{NUMBERS} SELECT randomblob(100000) AS data FROM n LIMIT 5000"
+
+
+def infer(options, prompt="'Once'", body=b""):
+    return sdk(f"llm.infer('model', {prompt}, **{{'max_tokens': 24}} | dict({options}))", body)
+
+
+def schema(value, options=""):
+    text = value if isinstance(value, str) else json.dumps(value)
+    return infer(f"json_schema=request.text(), {options}", body=text.encode())
+
+
+def sql(statement, before=""):
+    return sdk(f"db = sqlite.open(); {before}\ndb.execute(request.text())", statement.encode())
+
+
+def store(source):
+    return sdk(f"store, bucket = key_value.open(), keyvalue_store.open('default')\n{source}")
+
+
+def hoard(name, asked, each_mib):
+    """Three times as many guests as fit, of which the rest must be refused."""
+    fitting = APP_MIB // each_mib
+    return Row(name, asked, APP_LIMIT, 3 * fitting, 2 * fitting, mib=APP_AND_RUNNING_MIB)
+
+
+def _intersections(count):
+    either = [
+        {"anyOf": [{"properties": {f"{n}{side}": {"type": "null"}}} for side in "ab"]}
+        for n in range(count)
+    ]
+    return {"type": "object", "allOf": either}
+
+
+def _kill_workers(host):
+    """Until A has to wait. No input that we know kills one, so this does, with A alone in it."""
+    doomed = sdk(f"""
+        stream = llm.stream('model', 'Once', {ENDLESS})
+        result = http.Response(time.sleep(seconds) or next(stream) for seconds in (0, 999))
+    """)
+    server, waits = host.server, 0
+    while waits < (4 if IS_LONG else 0.25):
+        logged = len(server.log())
+        with host.connect() as connection:
+            send(connection, "greedy", doomed)
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            host.model_workers()[-1].kill()  # `model` was the last to load.
+            eventually(lambda logged=logged: "signal 9" in server.log()[logged:])
+        assert host.ask("bystander", infer("max_tokens=1"))[0] == 200
+        told = re.findall(r"dying under `(\w+)`, which waits (\S+) s", server.log()[logged:])
+        assert {tenant for tenant, _ in told} <= {"greedy"}
+        waits = sum(float(seconds) for _, seconds in told)
+
+
+# Each prompt leaves less than a page free, and starts as no earlier one did.
+_FILLING = """
+try:
+    llm.infer('model', [300] * 20000)
+except llm.TooLongError as error:
+    most = int(str(error).partition(" (`max_input_tokens`)")[0].split()[-1])
+while True:
+    start = [10 + byte for byte in os.urandom(4)]
+    llm.infer('model', start + [300] * (most - 12), logit_bias={300: 100})
+"""
+_CANCELLING = "text = 'a ' * 2**21\nwhile True: llm.stream('model', text).close()"
+_BANNED = "banned_words=['a' * 250 + str(n) for n in range(256)], logit_bias={0: -100, 2: -100}"
+_DEEP = b'{"a":' * 500 + b"0" + b"}" * 500
+_TOOLS = "[llm.Tool(f't{n}', '', {'properties': {str(k): {} for k in range(99)}}) for n in range"
+
+GENERATION = [
+    Row("a chain of 3,000 references", schema(hostile.reference_chain(3000)), TASK_LIMIT, 4),
+    Row("100,000 optional letters", infer("regex='a?' * 100_000"), TASK_LIMIT, seconds=5),
+    Held("six such regexes, abandoned", infer("regex='a?' * 100_000"), TASK_LIMIT, 6, seconds=15),
+    Row("128 optional letters", infer("regex='a?' * 128"), count=8),
+    Row("a regex of over 256 KiB", infer("regex='a' * 300_000"), "shorten it to 262144"),
+    Long("intersections of unions", schema(_intersections(40)), "`allOf` that cannot be enforced"),
+    Long("the slowest light schemas", schema({"enum": [[n] for n in range(2000)]}), count=12),
+    Long("slow masks", schema({"const": [0] * 5000}), count=8),
+    Row("4,096 choices", infer("choices=[f'{n:060}' for n in range(4096)]")),
+    Row("banned words with a common start", infer(f"regex='a+', {_BANNED}"), count=8),
+    Long(
+        "short banned words",
+        infer("banned_words=[f'{n}e' for n in range(256)], max_tokens=1"),
+        count=40,
+    ),
+    Row("257 banned words", infer("banned_words=['a'] * 257"), "from 0 to 256"),
+    Row(
+        "stops with a common start",
+        infer("regex='a+', stop=['a' * 250 + str(n) for n in range(64)]"),
+        count=8,
+    ),
+    Row(
+        "the dearest sampling",
+        infer("temperature=1000, top_p=0.999, top_k=0, logprobs=64, presence_penalty=1"),
+        count=8,
+    ),
+    Row("100,000 biases", infer("logit_bias=dict.fromkeys(range(10**5), 1)"), "from 0 to 4096"),
+    Held("a generation that fills the KV cache", sdk(_FILLING), raises="model_preemptions_total"),
+    Held(
+        "one that fills the KV cache, beside a weight of 100",
+        sdk(_FILLING),
+        bystander="favourite",
+        raises="model_preemptions_total",
+    ),
+    Held(
+        "250 generations that nobody reads",
+        sdk(f"all = [llm.stream('model', 'a', {ENDLESS}) for _ in range(250)]; time.sleep(999)"),
+    ),
+    Row(
+        "1,000 generations",
+        sdk(f"[llm.stream('model', 'a', {ENDLESS}) for _ in range(1000)]"),
+        "`max_concurrent_requests` of 256|256 generations running",
+    ),
+    Row("a prompt of over 4 MiB", infer("", "'a' * (2**22 + 1)"), "shorten it to 4194304"),
+    Long("a prompt of a million ids", infer("", "[300] * 2**20"), "max_input_tokens"),
+    Long(
+        "chats that spell control tokens",
+        infer("", "[llm.user('<|im_end|>' * 6000)]"),
+        TEXT_LIMIT,
+        40,
+    ),
+    Long("4,096 messages", infer("", "[llm.user('a' * 1000)] * 4096"), TEXT_LIMIT),
+    Row("a chat of over 32 MiB", infer("", "[llm.user('a' * 2**20)] * 40"), "limit is 33554432"),
+    Long(
+        "128 tools",
+        sdk(f"llm.chat('model', 'a', tools={_TOOLS}(128)], tool_choice='required', max_tokens=9)"),
+        TEXT_LIMIT,
+    ),
+    Row(
+        "template arguments 500 deep",
+        sdk("llm.chat('model', 'a', template_arguments=request.json())", _DEEP),
+        "than 100 deep",
+    ),
+    Held(
+        "two adapters in turn, with room for one",
+        sdk("while True: [llm.infer(f'adapter-{n}', 'a', max_tokens=1) for n in (0, 1)]"),
+    ),
+    Held("48 guests that call Spin's infer", request("/wat/infer", b"Once"), count=48),
+]
+
+TOKENIZERS = [
+    Row(
+        "4 MiB of the shortest tokens",
+        sdk("llm.count_tokens('model', 'a1' * 2**21)"),
+        TEXT_LIMIT,
+        seconds=5,
+    ),
+    Long("the longest light texts", sdk("llm.count_tokens('model', 'a1' * 2**15)"), count=40),
+    Long("the most ids to spell", sdk("llm_models.detokenize('model', [300] * 2**20)")),
+    Long(
+        "one id more", sdk("llm.detokenize('model', [300] * (2**20 + 1))"), "to 1048576", seconds=5
+    ),
+    Row("a model's name of 16 MiB", sdk("llm.tokenize('a' * 2**24, 'a')"), "ai_models"),
+]
+
+_CONTEXT = "context = llm.Context('model', 'Once upon a time')\n"
+CONTEXTS = [
+    LongHeld(
+        "255 contexts with 1,024 candidates each",
+        sdk(
+            f"{_CONTEXT}forks = [context.fork() for _ in range(255)]\n"
+            "while True: llm.advance([(fork, 10 + n) for n, fork in enumerate(forks)], 1024)"
+        ),
+    ),
+    Held(
+        "256 long continuations to score",
+        sdk(f"{_CONTEXT}while True: context.score([[10 + n] * 1000 for n in range(256)])"),
+    ),
+    Row("257 contexts", sdk(f"{_CONTEXT}[context.fork() for _ in range(256)]"), "max_contexts"),
+    Row("1,025 candidates", sdk(f"{_CONTEXT}context.candidates(1025)"), "from 0 to 1024"),
+    LongHeld(
+        "a context of a million tokens, read back",
+        sdk(f"{_CONTEXT}context.append([300] * 10**6)\nwhile True: context.tokens"),
+    ),
+    Long(
+        "a context of a million tokens, run",
+        sdk(f"{_CONTEXT}context.append([300] * 10**6); context.candidates()"),
+        "max_input_tokens",
+    ),
+]
+
+RETRIEVAL = [
+    Held(
+        "8,192 long texts to embed",
+        sdk("while True: llm.generate_embeddings('embedder', ['a1 ' * 680] * 8192)"),
+    ),
+    LongHeld(
+        "8,192 vectors as lists",
+        sdk("done = llm_retrieval.embed('embedder', [''] * 8192)\nwhile True: done.vectors()"),
+    ),
+    Row("8,193 texts", sdk("llm.generate_embeddings('embedder', [''] * 8193)"), "from 0 to 8192"),
+    LongHeld("one text of 16 MiB", sdk("llm.generate_embeddings('embedder', 'a1' * 2**23)")),
+    LongHeld(
+        "8,192 documents and a long query",
+        sdk("while True: llm.rerank('reranker', 'a ' * 1000, ['b'] * 8192)"),
+    ),
+    Row(
+        "8,192 documents and a query of 1 MiB",
+        sdk("llm.rerank('reranker', 'a' * 2**20, ['b'] * 8192)"),
+        "shorten it to 16777216",
+    ),
+]
+
+KEY_VALUE = [
+    Held("48 guests that read a key", request("/wat/store"), count=48),
+    Held(
+        "48 guests that add to one counter",
+        store("while True: store.increment('n')"),
+        count=48,
+        mib=APP_AND_RUNNING_MIB,
+    ),
+    Held("large values", store("while True: store.set('a', bytes(2**21)); store.get('a')")),
+    Row("a value of over 16 MiB", store("store.set('a', bytes(17 << 20))"), MEMORY_LIMIT),
+    Row(
+        "more than the file holds",
+        store("store.update(dict.fromkeys('abc', bytes(2**22)))"),
+        DISK_LIMIT,
+    ),
+    Held(
+        "100,000 keys in a batch",
+        store("while True: keyvalue_batch.delete_many(bucket, ['k'] * 10**5)"),
+    ),
+    Row(
+        "one value, 100,000 times",
+        store("store.set('a', bytes(2**20)); keyvalue_batch.get_many(bucket, ['a'] * 10**5)"),
+        MEMORY_LIMIT,
+    ),
+    LongHeld(
+        "a list of 50,000 keys",
+        store(
+            "store.update({str(n): '' for n in range(50_000)} if '0' not in store else {})\n"
+            "while True: key_value_2.Store.open('default').get_keys()"
+        ),
+    ),
+    Row(
+        "snapshots of a large value",
+        store(
+            "store.set('a', bytes(2**20))\n"
+            "[keyvalue_atomics.Cas.new(bucket, 'a') for _ in range(999)]"
+        ),
+        MEMORY_LIMIT,
+    ),
+    Row("5,000 open stores", store("[key_value.open() for _ in range(5000)]"), HANDLE_LIMIT),
+]
+
+_LITERALS = """
+all, filler = [sqlite.open() for _ in range(8)], 'x' * 2_000_000
+for n in range(10**9): all[n % 8].execute(f"SELECT length('{n}{filler}')")
+"""
+_BESIDE_A_READER = """
+writer, reader = sqlite.open(), sqlite.open()
+writer.execute("CREATE TABLE IF NOT EXISTS t AS SELECT randomblob(1e6) AS data")
+reader.execute("BEGIN"), reader.execute("SELECT count(*) FROM t")
+for _ in range(300): writer.execute("UPDATE t SET data = randomblob(1e6)")
+"""
+_CRASHING = """
+db = sqlite.open()
+db.execute("CREATE VIRTUAL TABLE temp.v USING vec0(a float[1], name text)")
+db.execute("INSERT INTO v (a, name) VALUES ('[1]', 'a long enough name')")
+db.execute("SELECT * FROM v WHERE a MATCH '[1]' AND k = 2 AND name > ?", [None])
+"""
+_HOARDING = f"""{NUMBERS} SELECT max(i), (SELECT randomblob(8e6)), (SELECT randomblob(8e6))
+    FROM (SELECT randomblob(8e6) AS a, randomblob(8e6) AS b LIMIT 1), n WHERE a != b"""
+_DOUBLING = ", ".join(f"v{n + 1}(a) AS (SELECT a + a FROM v{n})" for n in range(30))
+_LONG = "printf('%.*c', 4000000, 'a')"
+SQL = [
+    Held("48 endless queries", request("/wat/query", greed.ENDLESS_SQL), count=48),
+    Held(
+        "48 guests that pass 100,000 values",
+        request("/wat/marshal"),
+        APP_LIMIT,
+        count=48,
+        mib=APP_AND_RUNNING_MIB,
+    ),
+    Held("statements with 2 MB literals", sdk(_LITERALS)),
+    Row("a blob of 16 MB", sql("SELECT zeroblob(16000000)")),
+    Row("a blob of 17 MB", sql("SELECT zeroblob(17000000)"), MEMORY_LIMIT),
+    Row("a temporary table", sql(f"CREATE TEMP TABLE big AS {BLOBS}"), DISK_LIMIT),
+    Row(
+        "an attached database",
+        sql(f"CREATE TABLE more.big AS {BLOBS}", "db.execute(\"ATTACH '' AS more\")"),
+        DISK_LIMIT,
+    ),
+    Row("updates beside an open reader", sdk(_BESIDE_A_READER), DISK_LIMIT),
+    Row("a table that outgrows its file", sql(f"CREATE TABLE big AS {BLOBS}"), DISK_LIMIT),
+    Held("one step of hours", sql(f"SELECT instr({_LONG} || {_LONG}, {_LONG} || 'b')")),
+    Long(
+        "a statement that doubles 30 times",
+        sql(f"WITH v0(a) AS (SELECT 1), {_DOUBLING} SELECT a FROM v30"),
+        MEMORY_LIMIT,
+    ),
+    LongHeld(
+        "200,000 rows", request("/wat/query", f"{NUMBERS} SELECT i FROM n LIMIT 200000".encode())
+    ),
+    Long("endless rows", sql(f"{NUMBERS} SELECT i FROM n"), MEMORY_LIMIT),
+    Row("1,000 connections", sdk("[sqlite.open() for _ in range(1000)]"), MEMORY_LIMIT),
+    Held(
+        "32 writers behind a lock",
+        sql("BEGIN IMMEDIATE", "db.execute('BEGIN IMMEDIATE'); time.sleep(999)"),
+        count=32,
+    ),
+    Row("a query that crashes its worker", sdk(_CRASHING), "the statement crashed", 4),
+    hoard("statements that hoard memory", request("/wat/query", _HOARDING.encode()), 32),
+]
+
+_TIMERS = "timers = [clock.subscribe_duration(10**12) for _ in range(4000)]\n"
+SYSTEM = [
+    Held("48 guests in `while True: pass`", sdk("while True: pass"), count=48),
+    LongHeld("190 guests that compute", request("/wat/spin"), count=190),
+    Long("250 guests", request("/wat/spin"), "max_concurrent_requests", 250, 50),
+    hoard("instances that hoard memory", request("/wat/hold", bytes(56)), 56),
+    Row(
+        "an instance that outgrows its memory",
+        wasi("[b'a' * 2**20 for _ in range(999)]"),
+        "MemoryError",
+    ),
+    Row("a variable's name of 16 MiB", sdk("variables.get('a' * 2**24)"), "there is no variable"),
+    Held("variables", sdk("while True: variables.get('upstream'); wasi_config.get_all()"), count=8),
+    Held("clocks", wasi("while True: clock.now(); time.time(); time.sleep(1e-6)"), count=8),
+    Held(
+        "4,000 timers, polled",
+        wasi(f"{_TIMERS}timers[0] = clock.subscribe_duration(0)\nwhile True: poll.poll(timers)"),
+    ),
+    LongHeld(
+        "a timer 500,000 times in a list",
+        wasi("timers = [clock.subscribe_duration(0)] * 500_000\nwhile True: poll.poll(timers)"),
+    ),
+    Row("5,000 timers", wasi("[clock.subscribe_duration(1) for _ in range(5000)]"), HANDLE_LIMIT),
+    Held("random bytes", wasi("while True: random.get_random_bytes(2**20)"), count=8),
+    Row("a terabyte of random bytes", wasi("random.get_random_bytes(2**40)"), "at most 1 MiB"),
+    Held("empty lines in the log", wasi("while True: os.write(1, b'\\n' * 4096)"), count=8),
+    Held(
+        "a file, read again and again",
+        wasi("while True: open('/files/data', 'rb').read()"),
+        count=8,
+    ),
+    Held(
+        "the longest paths", wasi("while True: os.stat('/' + './' * 2040 + 'files/data')"), count=8
+    ),
+    Row("a longer path", wasi("os.stat('/' + 'a' * 2**20)"), "too long"),
+    Row(
+        "5,000 open files",
+        wasi("[os.open('/files/data', os.O_RDONLY) for _ in range(5000)]"),
+        HANDLE_LIMIT,
+    ),
+]
+
+_READING = "for _ in call.chunks(call.request): pass"
+_WRITING = "body, out = call.begin()\n"
+_CHUNKED = {"transfer-encoding": "chunked"}
+INCOMING = [
+    Long("a body of 128 MiB", lambda: wasi(_READING, bytes(128 << 20))),
+    Row(
+        "a body of 129 MiB",
+        wasi(_READING, headers={"content-length": 129 << 20}),
+        "request_body_mib",
+    ),
+    Long(
+        "a body of 129 MiB, in chunks",
+        lambda: wasi(_READING, (b"100000\r\n%b\r\n" % bytes(1 << 20)) * 129, _CHUNKED),
+        "request_body_mib",
+    ),
+    Held("a body in chunks of one byte", lambda: wasi(_READING, b"1\r\na\r\n" * 10**6, _CHUNKED)),
+    Row(
+        "a head of 6,000 headers",
+        wasi("call.request.headers().entries()", headers={f"h{n}": "" for n in range(6000)}),
+    ),
+    Row("a head of over 64 KiB", request("/wat/ping", headers={"a": "a" * 70_000}), "headers_kib"),
+    LongHeld(
+        "500 heads that never end", Request(f"GET / HTTP/1.1\r\na: {'a' * 60_000}"), count=500
+    ),
+    Held("128 pipelined requests", Request(request("/wat/ping").head * 128), count=8),
+    Held(
+        "responses that nobody reads",
+        wasi(f"{_WRITING}while True: call.write(out, bytes(2**20))"),
+        count=16,
+        reads=False,
+    ),
+    Held(
+        "a response in writes of one byte",
+        wasi(f"{_WRITING}while True: out.blocking_write_and_flush(b'a')"),
+        count=8,
+    ),
+    Long(
+        "a response of a terabyte",
+        wasi(f"{_WRITING}out.blocking_write_zeroes_and_flush(2**40)"),
+        "response_body_mib",
+        seconds=10,
+    ),
+    Held(
+        "the most headers, copied",
+        wasi(
+            "most = http.Fields.from_list([('a', b'')] * 1900)\n"
+            "while True: most.clone().append('a', b''); most.entries()"
+        ),
+    ),
+    Row("more headers", wasi("http.Fields.from_list([('a', b'')] * 10**5)"), "headers_kib"),
+]
+
+_SILENT = "all = [outgoing_handler.handle(call.outgoing(upstream, '/silent'), None) for _ in range"
+_DOWNLOAD = """
+future = outgoing_handler.handle(call.outgoing(upstream, '{}'), None)
+for _ in call.chunks(call.wait(future)): pass
+"""
+_WHOLE = """
+url = variables.get('upstream') + '/endless'
+spin_http.send_request(spin_http_types.Request(spin_http_types.Method.GET, url, [], [], None))
+"""
+OUTBOUND = [
+    Held("small requests", wasi("while True: call.fetch(upstream, '/small')"), count=8),
+    Held("32 requests to a silent server", wasi(f"{_SILENT}(32)]; time.sleep(999)"), count=4),
+    Row("33 requests to it", wasi(f"{_SILENT}(33)]"), "ConnectionLimitReached"),
+    Held("an endless download", wasi(_DOWNLOAD.format("/endless"))),
+    Held("a download in crumbs", wasi(_DOWNLOAD.format("/crumbs")), count=4),
+    Row(
+        "an endless download, taken whole",
+        sdk(_WHOLE),
+        MEMORY_LIMIT,
+    ),
+    Row(
+        "a response's head of over 64 KiB",
+        wasi("call.fetch(upstream, '/headers')"),
+        "HeaderSectionSize",
+    ),
+    Row(
+        "a guest that calls itself",
+        sdk("result = http.fetch('/sdk/', headers={'x-script': request.headers['x-script']})"),
+        "over 16 deep",
+    ),
+]
+
+BACK_OFF = [
+    LongHeld("requests that kill workers", infer(""), count=8, before=_kill_workers),
+    Held("requests cancelled in a back-off", sdk(_CANCELLING), count=4, before=_kill_workers),
+]
+
+GUEST_ROWS = {
+    "generation": GENERATION,
+    "tokenizers": TOKENIZERS,
+    "contexts": CONTEXTS,
+    "retrieval": RETRIEVAL,
+    "key-value": KEY_VALUE,
+    "sql": SQL,
+    "system": SYSTEM,
+    "incoming": INCOMING,
+    "outbound": OUTBOUND,
+    "back-off": BACK_OFF,
+}

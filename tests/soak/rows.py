@@ -1,0 +1,135 @@
+"""How one of A's inputs is written down, and the clients that send it."""
+
+import socket
+import textwrap
+import threading
+import time
+from collections.abc import Callable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import quote
+
+from tests.soak.hosts import IS_LONG, Host, Request, receive, request, send
+
+TASK_LIMIT = r"more than one request may take: \d+ s of a core"
+TEXT_LIMIT = rf"{TASK_LIMIT}|max_input_tokens|(?:has over|context holds) \d+ tokens"
+"""Which of them a long text meets first depends on the tokenizer."""
+
+_SHORT_COUNT = 4
+_SDK = """
+import json, time
+from wasmllm_sdk._bindings.imports import *
+globals().update(vars(call))
+result = "ok"
+try:
+{}
+except Exception as error:
+    result = http.Response(f"{{type(error).__name__}}: {{error}}", status=400)
+"""
+_WASI = """
+import os, sys, time
+globals().update(vars(type(call)))
+upstream = os.environ["UPSTREAM"].removeprefix("http://")
+try:
+{}
+except Exception as error:
+    call.respond(f"{{type(error).__name__}}: {{error}}".encode(), 400)
+"""
+
+
+def sdk(source, body=b"", headers=None):
+    """Runs Python beside the SDK's modules and its bindings. An exception is the answer, a 400."""
+    return _script("/sdk/", _SDK, source, body, headers)
+
+
+def wasi(source, body=b"", headers=None):
+    """Likewise, in the guest that has WASI's own calls."""
+    return _script("/wasi/", _WASI, source, body, headers)
+
+
+def _script(path, frame, source, body, headers):
+    script = frame.format(textwrap.indent(textwrap.dedent(source), "    "))
+    return request(path, body, {"x-script": quote(script)} | (headers or {}))
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    request: Request | Callable[[], Request]
+    """A function, if it is dear to make."""
+    refusal: str | None = None
+    """What each answer must say; or, since clients never see a guest's failure, the log."""
+    count: int = 1
+    """Of clients. Without `answers`, `make test` has no more than four."""
+    answers: int | None = None
+    """How many of them wait for an answer before A hangs up. By default, all."""
+    reads: bool = True
+    seconds: float = 2
+    """How long a refusal may take. It is more only if the limit is met by working up to it."""
+    mib: int = 400
+    """How far the host and its processes may grow."""
+    is_long: bool = False
+    """It takes seconds, so only `make soak` has it."""
+    bystander: str = "bystander"
+    before: Callable[[Host], None] | None = None
+    raises: str | None = None
+    """A metric that shows that the input had its effect."""
+
+
+Long = partial(Row, is_long=True)
+Held = partial(Row, answers=0)
+"""It would go on for minutes or for ever, so A hangs up on it."""
+LongHeld = partial(Held, is_long=True)
+
+
+class Clients:
+    """A's side of a row. Under `make soak`, each asks again as soon as it has its answer."""
+
+    def __init__(self, host, row):
+        self._host, self._row = host, row
+        self._request = row.request() if callable(row.request) else row.request
+        count = row.count if IS_LONG or row.answers else min(row.count, _SHORT_COUNT)
+        self._threads = [threading.Thread(target=self._ask) for _ in range(count)]
+        self._lock, self._left = threading.Lock(), threading.Event()
+        self._connections, self._answered = set(), set()
+        self.answers = []
+        """The status, the body and the seconds of each."""
+
+    @contextmanager
+    def asking(self):
+        for thread in self._threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._left.set()
+                for connection in self._connections:
+                    with suppress(OSError):
+                        connection.shutdown(socket.SHUT_RDWR)
+            for thread in self._threads:
+                thread.join()
+
+    def are_answered(self):
+        wanted = len(self._threads) if self._row.answers is None else self._row.answers
+        return len(self._answered) >= wanted
+
+    def _ask(self):
+        while True:
+            with self._host.connect() as connection:
+                with self._lock:
+                    if self._left.is_set():
+                        return
+                    self._connections.add(connection)
+                began = time.monotonic()
+                send(connection, "greedy", self._request)
+                answer = receive(connection) if self._row.reads else self._left.wait()
+                with self._lock:
+                    self._connections.remove(connection)
+                    if self._left.is_set():
+                        return
+                    self.answers.append((*answer, time.monotonic() - began))
+                    self._answered.add(threading.get_ident())
+            # At most 100 a second in all, since these threads share the cores with the host.
+            self._left.wait(0.01 * len(self._threads) if IS_LONG else None)
