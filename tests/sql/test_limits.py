@@ -89,7 +89,8 @@ sql({UNSTOPPABLE[1]!r})
         "WITH v0(a) AS (SELECT 1), "
         + ", ".join(f"v{i + 1}(a) AS (SELECT a + a FROM v{i})" for i in range(30))
         + " SELECT a FROM v30",
-        f"{ENDLESS} SELECT json_group_array(i) FROM n",
+        # It reads on to the end before it reports that it ran out.
+        f"SELECT json_group_array(hex(data)) FROM ({rows(20_000, 5000)})",
         f"{ENDLESS} SELECT median(i) FROM n",
         f"SELECT 1 /* {'x' * 3_000_000} */",
     ],

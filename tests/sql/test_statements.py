@@ -19,7 +19,8 @@ SAME = [
     ("DELETE FROM t; SELECT 1", ()),
     ("DELETE FROM t; /* a */ -- b\n x", ()),
     ("DELETE FROM t WHERE a = ?; -- one too many", (1, 2)),
-    ("DELETE FROM t", (1,)),
+    ("DELETE FROM t WHERE a = ?", (1, 2)),
+    ("DELETE FROM t WHERE a = :a OR b = :b", (1,)),
     ("DELETE FROM t WHERE a = ?", ()),
     ("CREATE TRIGGER g AFTER INSERT ON t BEGIN SELECT 1; SELECT RAISE(ABORT, 'no'); END;", ()),
     ("INSERT INTO t VALUES (3, 3)", ()),
@@ -38,6 +39,7 @@ SAME = [
     ("VACUUM", ()),
     ("ANALYZE", ()),
     ("SELECT * FROM scratch.copy", ()),
+    ("SELECT json_object('all', (SELECT json_group_array(json_array(a)) FROM t))", ()),
     ("PRAGMA table_info(t)", ()),
     ("PRAGMA integrity_check", ()),
 ]
@@ -93,12 +95,52 @@ def test_any_folder_will_do(open_app, name):
     assert open_app(name).connect()("SELECT * FROM t") == [(1,)]
 
 
-def test_the_manuals_format_writes_a_real_as_an_older_sqlite_did(open_app):
-    if sqlite3.sqlite_version_info >= (3, 52):
-        pytest.skip("this Python's SQLite writes 17 digits too")
+def test_a_real_becomes_the_text_that_it_did_in_the_first_release(open_app):
     sql, draw = open_app().connect(), random.Random(0)
+    sql("CREATE TABLE t (a TEXT)")
+    assert sql("INSERT INTO t VALUES (0.1 + 0.2), (1e15) RETURNING a") == [("0.3",), ("1.0e+15",)]
+    if sqlite3.sqlite_version_info >= (3, 52):
+        pytest.skip("this Python's SQLite writes 17 digits")
+    query = "SELECT CAST(?1 AS TEXT), ?1 || '', group_concat(?1), format('%s', ?1)"
     with closing(sqlite3.connect(":memory:")) as reference:
         for _ in range(300):
             real = round(draw.uniform(-9, 9), draw.randrange(18)) * 10.0 ** draw.randint(-20, 20)
-            expected = reference.execute("SELECT CAST(? AS TEXT)", [real]).fetchall()
-            assert sql("SELECT format('%!.15g', ?)", real) == expected, real
+            assert sql(query, real) == reference.execute(query, [real]).fetchall(), real
+
+
+def test_what_is_deleted_is_wiped_from_the_file(open_app):
+    app = open_app()
+    sql, store = app.connect(), app.store()
+    sql("CREATE TABLE t AS VALUES ('a secret'), ('kept')")
+    store.set("key", b"a secret"), store.set("kept", b"")
+    sql("DELETE FROM t WHERE rowid = 1"), store.delete("key")
+    app.stack.close()
+    for file in (app.file, app.store_file):
+        assert b"kept" in file.read_bytes()
+        assert b"a secret" not in file.read_bytes()
+
+
+def test_values_beyond_the_last_name_are_passed_over_as_in_the_first_release(open_app):
+    sql = open_app().connect()
+    assert sql("SELECT $1, :b, $1, '@c'", 1, 2, 3) == [(1, 2, 1, "@c")]
+    assert sql("SELECT 1", 2) == [(1,)]
+
+
+def test_a_statement_takes_as_many_parameters_as_in_debians_sqlite(open_app):
+    sql, draw = open_app().connect(), random.Random(0)
+    kinds = [None, -(2**63), 0.1 + 0.2, "é'\0?", b"\0", "7"]
+    rows = [(number, *draw.choices(kinds, k=9)) for number in range(3400)]
+    sql(f"CREATE TABLE t ({', '.join('abcdefghij')})")
+    marks = ",".join([f"({','.join('?' * 10)}) /* ? */"] * len(rows))
+    sql(f"INSERT INTO t VALUES {marks}", *(value for row in rows for value in row))
+    assert sql("SELECT * FROM t") == rows
+    odd = range(-66001, 4000, 2)
+    delete = f"DELETE FROM t WHERE a IN ({','.join('?' * len(odd))}) ORDER BY a LIMIT ?"
+    sql(delete, *odd, 2)
+    assert sql("SELECT a FROM t LIMIT 4") == [(0,), (2,), (4,), (5,)]
+    query = "SELECT ?3, ?, ?249999, :last, ?1, :last"
+    assert sql(query, *range(1, 250_001)) == [(3, 4, 249_999, 250_000, 1, 250_000)]
+    with pytest.raises(StateError, match="at most 250,000"):
+        sql("SELECT ?250001", *range(250_001))
+    with pytest.raises(StateError, match="takes 40000 parameters"):
+        sql("SELECT ?40000", *range(40_001))

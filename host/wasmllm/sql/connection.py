@@ -66,6 +66,9 @@ def connect(path: Path) -> apsw.Connection:
     flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI
     connection = apsw.Connection(name, flags, statementcachesize=32)
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)  # As in Spin's build of SQLite.
+    # These two are as in the first release. Stored texts and indexes depend on the digits.
+    connection.config(apsw.SQLITE_DBCONFIG_FP_DIGITS, 15)
+    connection.pragma("secure_delete", "ON")
     return connection
 
 
@@ -125,7 +128,7 @@ class Connection:
                 if not _is_blank(statement, len(prepared)):
                     raise StateError("the text holds more than one statement; send one at a time")
                 if (wanted := cursor.bindings_count) != len(parameters):
-                    raise StateError(f"it takes {wanted} parameters, and got {len(parameters)}")
+                    raise apsw.BindingsError(f"it takes {wanted} values, and got {len(parameters)}")
                 if not cursor.is_readonly or connection.in_transaction:
                     self._bound_log(connection, writes=not cursor.is_readonly)
                 columns = [name for name, _ in cursor.get_description()]

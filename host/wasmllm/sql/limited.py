@@ -11,15 +11,9 @@ from operator import itemgetter
 
 import apsw
 
+from wasmllm.sql.parameters import numbered_tokens
+
 _REFUSAL = re.compile(r'near "(order|limit)": syntax error', re.IGNORECASE)
-_LETTER = r"[\w$\x80-\U0010ffff]"
-_TOKEN = re.compile(
-    rf"""(?P<blank> [ \t\n\f\r\ufeff]+ | --[^\n]* | /\*(?=.).*?(?:\*/|\Z) )
-    | (?:'[^']*')+ | (?:"[^"]*")+ | (?:`[^`]*`)+ | \[[^\]]*\]
-    | (?P<parameter> \?[0-9]* | [:@$](?:{_LETTER}|::)+(?:\([^)\s]*\))? )
-    | {_LETTER}+ | .""",
-    re.VERBOSE | re.DOTALL,
-)
 _CLAUSES = ("UPDATE", "DELETE", "SET", "FROM", "WHERE", "RETURNING", "ORDER", "LIMIT")
 _OTHER_VERBS = ("SELECT", "VALUES", "INTO", "CREATE")
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
@@ -72,20 +66,13 @@ def rewrite(connection: apsw.Connection, text: str, error: apsw.Error) -> str:
 def _first_statement(text: str) -> tuple[list[_Token], str]:
     """Each parameter is given its number, since the clauses will change places."""
     tokens: list[_Token] = []
-    numbers: dict[str, int] = {}
-    depth = highest = end = 0
-    for match in _TOKEN.finditer(text):
-        word = match[0]
+    depth = end = 0
+    for match, number in numbered_tokens(text):
+        word = match[0] if number is None else f"?{number}"
         if match["blank"] or (word == ";" and not tokens):
             continue
         if word == ";":
             return tokens, text[match.start() :]
-        if match["parameter"]:
-            is_numbered = word[0] == "?" and word != "?"
-            number = int(word[1:]) if is_numbered else numbers.get(word, highest + 1)
-            if word != "?":
-                numbers[word] = number
-            highest, word = max(highest, number), f"?{number}"
         depth += (word == "(") - (word == ")")
         if depth < 0:
             raise apsw.SQLError('near ")": syntax error')
