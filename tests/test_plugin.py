@@ -10,6 +10,7 @@ from wasmtime.component import Component, Linker
 import wasmllm
 from tests.support import wat
 from tests.support.guests import ROOT
+from tests.support.hub import MINILM, snapshot
 from tests.support.scripts import write_config
 from tests.support.tiny_models import tiny_model
 
@@ -43,6 +44,32 @@ def spin_guest(path, interface="fermyon:spin/llm@2.0.0", top_k="u32"):
         (f32.const 0) (i32.const 64))
       (i32.or (i32.load8_u (i32.const 64)) (i32.ne (i32.load (i32.const 80)) (i32.const 1)))"""
     return wat.write_component(path, wat.command(body, imports, ["infer"], core_imports))
+
+
+def embedding_guest(path, texts):
+    """Succeeds if it gets a vector of "embedder" for each of that many texts."""
+    imports = f"""
+      (import "fermyon:spin/llm@2.0.0" (instance $llm
+        (type $_usage (record (field "prompt-token-count" u32)))
+        (export "embeddings-usage" (type $usage (eq $_usage)))
+        (type $_result (record (field "embeddings" (list (list f32))) (field "usage" $usage)))
+        (export "embeddings-result" (type $result (eq $_result)))
+        (type $_error (variant
+          (case "model-not-supported") (case "runtime-error" string) (case "invalid-input" string)))
+        (export "error" (type $error (eq $_error)))
+        (export "generate-embeddings" (func
+          (param "model" string) (param "text" (list string))
+          (result (result $result (error $error)))))))
+      (core func $embed (canon lower (func $llm "generate-embeddings") {wat.OPTIONS}))"""
+    spans = r"\00\00\00\00\01\00\00\00" * texts
+    core_imports = f"""
+      (import "host" "embed" (func $embed (param i32 i32 i32 i32 i32)))
+      (data (i32.const 0) "embedder") (data (i32.const 128) "{spans}")"""
+    body = f"""
+      (call $embed (i32.const 0) (i32.const 8) (i32.const 128) (i32.const {texts}) (i32.const 64))
+      (i32.or (i32.load8_u (i32.const 64))
+        (i32.ne (i32.load (i32.const 72)) (i32.const {texts})))"""
+    return wat.write_component(path, wat.command(body, imports, ["embed"], core_imports))
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +111,18 @@ def test_a_store_has_no_models_outside_the_block(plugin, tmp_path):
 def test_an_import_of_the_wrong_type_is_refused_when_it_is_linked(plugin, tmp_path):
     with pytest.raises(wasmllm.ComponentError, match="`infer` of fermyon:spin/llm"):
         linked(plugin, spin_guest(tmp_path / "app.wasm", top_k="s32"))
+
+
+def test_embeddings_that_the_host_may_hold_reach_the_guest(tmp_path):
+    """With wasmtime's copies they take about twice the limit."""
+    models = {"embedder": snapshot(MINILM)}
+    config = write_config(tmp_path, models, "[limits]\nhost_memory_mib = 1")
+    guest = embedding_guest(tmp_path / "guest.wasm", 64)
+    with wasmllm.LlmPlugin.from_config(config) as plugin:
+        assert plugin.run(guest, tenant="a", models=models) == 0
+        store, run = linked(plugin, guest)
+        with plugin.attach(store, tenant="a", models=models):
+            assert run() == "ok"
 
 
 def test_the_example_host_runs_a_guest(config, tmp_path):

@@ -13,6 +13,9 @@ from wasmllm.config.runtime import RuntimeConfig, load_runtime_config
 from wasmllm.inference import ModelStatus
 from wasmllm.sandbox import Component, Guest, Linker, Store, attach, link, run_command
 
+_VALUE_ALLOWANCE = 21
+"""Wasmtime copies a number of 4 bytes through 80. Whatever a guest may hold, it can be given."""
+
 
 class LlmPlugin:
     """Serves `wasmllm:llm` and Spin's `llm`. Any number of linkers and threads may share it."""
@@ -74,6 +77,7 @@ class LlmPlugin:
         return self._backend.status()
 
     def _guest(self, tenant: str, models: Iterable[str], timeout: float | None) -> Guest:
-        guest = Guest(tenant, self._limits, timeout, self._backend.ledgers[tenant])
+        ledger = self._backend.ledgers[tenant]
+        guest = Guest(tenant, self._limits, timeout, ledger, value_allowance=_VALUE_ALLOWANCE)
         self._prepare(guest, Grants(frozenset([models] if isinstance(models, str) else models)))
         return guest

@@ -61,7 +61,9 @@ class Guest:
         timeout: float | None = None,
         ledger: Ledger | None = None,
         timeout_key: str = "limits.request_timeout_seconds",
+        value_allowance: int | None = None,
     ) -> None:
+        """With a `value_allowance`, a call's values may take that many times its host memory."""
         self.name = name
         self.limits = limits = limits or Limits()
         self.ledger = ledger or Ledger(name, TenantSettings())
@@ -80,15 +82,10 @@ class Guest:
         self._passing_actions: list[Callable[[], object]] = []
         self._timeout, self._timeout_key = timeout, timeout_key
         self._last_handle = 0
-        self._memory = Account(
-            limits.host_memory_mib << 20,
-            lambda: LimitExceeded(
-                f"it made the host hold over {limits.host_memory_mib} MiB; "
-                "ask for less at a time, or raise `limits.host_memory_mib`"
-            ),
-            within=self.ledger.memory,
-        )
-        self.transit = Transit(self)
+        self._memory = crossing = _host_memory(limits.host_memory_mib, self.ledger)
+        if value_allowance:
+            crossing = _host_memory(value_allowance * limits.host_memory_mib, self.ledger)
+        self.transit = Transit(self, crossing)
         self.gauge: Gauge | None = None
         self._deferred: list[Callable[[], object]] = []
         self._changed = threading.Condition()
@@ -312,9 +309,9 @@ class Transit:
 
     __slots__ = ("_charge", "_covered", "_guest", "_spent")
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Guest, account: Account) -> None:
         self._guest = weakref.proxy(guest)
-        self._charge = guest.charge()
+        self._charge = Charge(account)
         self._covered = _UNCHARGED_BYTES
         self._spent = 0
 
@@ -335,6 +332,17 @@ class Transit:
             self._guest.keep_place(False)
             self._covered = _UNCHARGED_BYTES
         self._spent = 0
+
+
+def _host_memory(mib: int, ledger: Ledger) -> Account:
+    return Account(
+        mib << 20,
+        lambda: LimitExceeded(
+            f"it made the host hold over {mib} MiB; "
+            "ask for less at a time, or raise `limits.host_memory_mib`"
+        ),
+        within=ledger.memory,
+    )
 
 
 def _close(resource: object) -> None:
