@@ -10,7 +10,10 @@ from tests.support.apps import STATE, write_manifest
 from tests.support.mock_server import mock_server, reply
 from tests.support.python_apps import GRANTS, says, write_model
 from tests.support.server import serve
+from wasmllm.config.tenants import TenantSettings
+from wasmllm.ledger import Ledger
 from wasmllm.sandbox import Guest
+from wasmllm.sandbox.gauge import Gauge
 
 APP = """
 from wasmllm_sdk import http, key_value, llm, sqlite
@@ -35,6 +38,8 @@ def handle(request):
             database.execute("BEGIN IMMEDIATE")
         case "/exit":
             import os; os._exit(0)
+        case "/trap":
+            import os; os.abort()
     return http.Response(str(requests))
 """
 
@@ -91,7 +96,15 @@ def test_the_time_and_a_cancelling_do_not_carry_over():
     assert 0 < guest.remaining() <= 100
 
 
-@pytest.mark.parametrize(("path", "answer"), [("/keep-a-lock", 2), ("/exit", 500)])
+@pytest.mark.parametrize(("mib", "waits"), [(1, True), (3, False)])
+def test_one_that_waits_is_charged_what_it_has_grown_to(mib, waits):
+    guest = Guest("app", ledger=Ledger("app", TenantSettings(), memory_mib=2))
+    guest.requests_left, guest.gauge = 1, Gauge(guest.ledger.memory, lambda: mib << 20)
+    guest.end_request()
+    assert (guest.is_waiting, guest.ledger.memory.held) == (waits, waits << 20)
+
+
+@pytest.mark.parametrize(("path", "answer"), [("/keep-a-lock", 2), ("/exit", 500), ("/trap", 500)])
 def test_one_that_holds_something_or_has_failed_is_freed(ask, site, path, answer):
     assert [ask(), ask(path), ask("/everything", site.url)] == [1, answer, 1]
 

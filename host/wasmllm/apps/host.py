@@ -120,6 +120,7 @@ class App:
         self._users = 0
         self._closed = False
         self._changed = threading.Condition()
+        self._refilling = threading.Lock()
 
     def guest(self, component: str, limit: TimeLimit = "request_timeout_seconds") -> Guest:
         """For one `call`. Its time runs from now."""
@@ -165,7 +166,7 @@ class App:
                     outcome.set_exception(error)
                 del outcome  # Or an error's traceback would lead back to the error.
                 # Only now, or a request would keep its place while the next one's instance is made.
-                instances.spares.refill()
+                self._refill(instances.spares)
 
         future: Future[T] = Future()
         self._host.threads.submit(contextvars.copy_context().run, run, future)
@@ -189,6 +190,14 @@ class App:
         for instances in self._instances.values():
             instances.close()
         self.context.resources.close()
+
+    def _refill(self, spares: Spares) -> None:
+        """Starting an instance runs the app's code outside its turns, so on one thread at most."""
+        if self._refilling.acquire(blocking=False):
+            try:
+                spares.refill()
+            finally:
+                self._refilling.release()
 
     def _release(self) -> None:
         with self._changed:

@@ -1,10 +1,13 @@
 """One component's instances that wait for another request."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
 from wasmllm.sandbox import Guest, Instance, Spares
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,6 +44,8 @@ class Reuse:
             has_room = guest.ledger.memory.spare >= guest.ledger.memory.held
             if guest.is_waiting and has_room and len(self._kept) < MAX_WAITING:
                 self._kept[guest] = instance, stack.pop_all()
+            elif guest.is_waiting:
+                logger.debug("%s is not reused, since there is no room for it", guest.name)
             return result
 
     def close(self) -> None:

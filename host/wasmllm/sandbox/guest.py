@@ -123,9 +123,11 @@ class Guest:
 
         It may keep only handles that say they `outlast_requests`, and no host that `is_held`.
         """
-        if not self.requests_left or len(self.handles) > self.limits.max_handles // _KEPT_PART:
+        if not self.requests_left:
             return self.close()
-        held = [x for x in self.handles.values() if not getattr(x, "outlast_requests", False)]
+        held = list(self.handles.values())
+        if len(held) <= self.limits.max_handles // _KEPT_PART:
+            held = [x for x in held if not getattr(x, "outlast_requests", False)]
         if held := held + [x for x in self.hosts.values() if getattr(x, "is_held", False)]:
             kinds = ", ".join(sorted({type(each).__name__ for each in held}))
             logger.debug("%s is not reused, since it still holds: %s", self.name, kinds)
@@ -135,6 +137,11 @@ class Guest:
         kept = [*self.hosts.values(), *self.handles.values()]
         ends = (getattr(each, "end_request", None) for each in kept)
         self._free([*filter(None, ends), *self._passing_actions])
+        try:
+            if self.gauge:
+                self.gauge.weigh()  # It may have grown since the last tick, and now has no more.
+        except LimitExceeded:
+            return self.close()
         self.is_waiting = True
         return None
 
