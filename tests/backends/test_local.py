@@ -337,3 +337,18 @@ def test_closing_the_back_end_fails_what_is_in_flight(start):
     backend.close()
     assert failure(drain, generation, Deadline(120)).kind is ErrorKind.RUNTIME
     assert failure(complete, backend).kind is ErrorKind.RUNTIME
+
+
+def test_quick_requests_never_block_on_a_worker_that_reads_nothing(start):
+    backend = start(rest="max_concurrent_requests = 2000")
+
+    def embed():
+        return backend.submit(EmbedRequest(model="bert", tenant="a", texts=("a b" * 80,)))
+
+    expected = embed().result(Deadline(120)).vectors
+    [process] = worker_processes()
+    process.suspend()
+    calls = [embed() for _ in range(600)]  # More than the socket holds.
+    process.resume()
+    for call in calls:
+        np.testing.assert_array_equal(call.result(Deadline(120)).vectors, expected)

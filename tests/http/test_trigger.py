@@ -339,6 +339,21 @@ def test_a_guest_may_work_on_after_its_client_has_the_whole_answer(server):
     server.logged("worked on")
 
 
+@pytest.mark.parametrize("computes", [False, True])
+def test_the_head_does_not_wait_for_a_body_that_is_long_in_coming(server, computes):
+    def dawdle(call, computes):
+        import time
+
+        _kept = call.begin(201, [])
+        while computes:
+            pass
+        time.sleep(1000)
+
+    head = f"GET /app/1 HTTP/1.1\nhost: test\nx-script: {script(dawdle, computes)['x-script']}\n\n"
+    with connect(server, head) as connection:
+        read_until(connection, b"201 Created")
+
+
 def test_a_guest_may_answer_first_and_read_the_body_afterwards(server):
     def accept(call):
         call.respond(b"accepted", 202)

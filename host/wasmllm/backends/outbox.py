@@ -29,6 +29,11 @@ class Outbox:
                     self._commands[command.number] = command
                     self._changed.notify()
 
+    def is_clear_for(self, command: Command) -> bool:
+        """Whether it would be the next to go, and at once."""
+        with self._changed:
+            return not self._commands and self._due(command) <= time.monotonic()
+
     def take(self) -> Command | None:
         """Waits for the next command, or returns None once closed."""
         with self._changed:

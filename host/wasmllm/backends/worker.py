@@ -33,12 +33,16 @@ SILENCE_SECONDS = 10.0
 LOADING_SILENCE_SECONDS = 600.0
 """Libraries hold the GIL for long stretches while they load."""
 _STDERR = 2
+_SURE_BYTES = 2000
+"""A socket that is writable takes so many without blocking."""
 
 State = Literal["loading", "ready", "stopped", "load-failed", "crashed"]
 
 
 class Worker:
     """No method waits for the process, so one model can never stall the callers of another."""
+
+    _connection: Connection
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Worker:
         self._calls: dict[int, tuple[str, Call[Any]]] = {}
         self._places = Places(self._admits)
         self._outbox = Outbox(tenant_delays)
+        self._sending = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._failure = ""
         self._ended = threading.Event()
@@ -97,7 +102,8 @@ class Worker:
             if not self._places.take(request.tenant):
                 raise overloaded(request, self._load.settings.request_places)
             self._calls[number] = request.tenant, call
-            self._outbox.put(messages.Submit(number, request, adapter))
+            if not self._send_at_once(submit := messages.Submit(number, request, adapter)):
+                self._outbox.put(submit)
         return call
 
     def unload(self, reason: str) -> None:
@@ -109,6 +115,22 @@ class Worker:
 
     def join(self) -> None:
         self._thread.join()
+
+    def _send_at_once(self, submit: messages.Submit) -> bool:
+        """On the caller's thread, if that cannot block. Its lock keeps the connection open."""
+        if not (self.state == "ready" and submit.is_quick and self._outbox.is_clear_for(submit)):
+            return False
+        if len(data := pickle.dumps(submit)) > _SURE_BYTES or not self._sending.acquire(False):
+            return False
+        try:
+            (room := select.poll()).register(self._connection, select.POLLOUT)
+            if is_writable := bool(room.poll(0)):
+                self._connection.send_bytes(data)
+            return is_writable
+        except OSError:
+            return False  # The receiver finds out how the process ended.
+        finally:
+            self._sending.release()
 
     def _admits(self, held: Counter[str], tenant: str) -> bool:
         """When the places are gone, a tenant below an equal share may still take one."""
@@ -157,6 +179,7 @@ class Worker:
             return
         if connection is None or self._process is None:
             return
+        self._connection = connection
         sender = threading.Thread(target=self._send_all, args=(connection,), daemon=True)
         with connection:
             try:
@@ -192,7 +215,8 @@ class Worker:
         try:
             connection.send_bytes(pickle.dumps(self._load))
             while (command := self._outbox.take()) is not None:
-                connection.send_bytes(pickle.dumps(command))
+                with self._sending:
+                    connection.send_bytes(pickle.dumps(command))
                 del command  # It may be large, and the next may be long in coming.
         except OSError:
             pass  # The receiver finds out how the process ended.

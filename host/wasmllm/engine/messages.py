@@ -7,10 +7,12 @@ from typing import Any
 
 from wasmllm.config.models import ModelSettings, Precision
 from wasmllm.engine.events import Event
-from wasmllm.inference import ModelStatus, Request
+from wasmllm.inference import EmbedRequest, EvaluateRequest, ModelStatus, Request
 from wasmllm.store.catalog import ModelSource
 
 HEARTBEAT_SECONDS = 0.5
+_QUICK_TOKENS = 16384
+_QUICK_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class Submit:
     number: int
     request: Request[Any]
     adapter: AdapterSource | None = None
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it costs less to send and to prepare than it does to wake a thread for that."""
+        match self.request:
+            case EvaluateRequest(queries=queries):
+                return sum(len(query.tokens) for query in queries) <= _QUICK_TOKENS
+            case EmbedRequest(texts=[text]):
+                return len(text) <= _QUICK_CHARACTERS
+        return False
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,7 @@ from wasmllm.errors import WasmllmError, unexpected
 from wasmllm.inference import (
     DetokenizeRequest,
     Ending,
-    EvaluateRequest,
     Progress,
-    Request,
     TokenizeRequest,
 )
 from wasmllm.machine import usable_cores
@@ -41,7 +39,6 @@ from wasmllm.models.translation import translate
 
 log = logging.getLogger("wasmllm.worker")
 
-_QUICK_TOKENS = 16384
 _SWITCH_SECONDS = 0.001
 _STACK_BYTES = 8 << 20
 
@@ -187,7 +184,7 @@ class _Worker:
             case _Arrived(number) if pending := self._preparing.get(number):
                 request, adapter = pending.submitted.request, pending.submitted.adapter
                 known = self._adapters.known(adapter) if adapter else None
-                if _is_quick(request) and (adapter is None or known):
+                if pending.submitted.is_quick and (adapter is None or known):
                     self._prepare(number, known)
                 else:
                     self._intake.submit(request.tenant, pending.task)
@@ -255,13 +252,6 @@ def _or_exit(task: Callable[[], NoReturn]) -> None:
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _is_quick(request: Request[Any]) -> bool:
-    """A guest's decoding loop waits on each of these, and they cost less than waking a thread."""
-    if not isinstance(request, EvaluateRequest):
-        return False
-    return sum(len(query.tokens) for query in request.queries) <= _QUICK_TOKENS
 
 
 def _engine_for(model: Model, load: messages.Load, threads: int) -> Engine[Any]:

@@ -73,6 +73,8 @@ class Guest:
         self.hosts: dict[type, Any] = {}
         self.prepare: Callable[[type], object] | None = None
         """Asked to `provide` a class of host that the guest calls and does not have yet."""
+        self.on_pause: Callable[[], object] | None = None
+        """Called before each wait and at each tick, for news that has been held back till then."""
         self.handles: dict[int, Any] = {}
         self.requests_left = 0
         """How many more its instance may answer after this one."""
@@ -163,6 +165,7 @@ class Guest:
 
     def _free(self, actions: list[Callable[[], object]], *, with_handles: bool = False) -> None:
         self._passing_actions.clear()
+        self.on_pause = None
         while (has_handles := with_handles and self.handles) or actions:
             try:
                 if has_handles:
@@ -271,6 +274,8 @@ class Guest:
         `paused` wraps that wait, to stop any work that goes on without this thread.
         """
         self.check()
+        if self.on_pause:
+            self.on_pause()
         if self.gauge:
             if self.gauge.is_starting:
                 return  # It must not be paused with memory that has not been charged.
@@ -286,6 +291,8 @@ class Guest:
     @contextmanager
     def resting(self) -> Iterator[None]:
         """Around a wait, in which others may have its core."""
+        if self.on_pause:
+            self.on_pause()
         if self.gauge:
             self.gauge.weigh()
         if not self._share:

@@ -222,6 +222,19 @@ class ResponseOutparam:
         self.answer = answer
         self.changed.notify()
 
+    def set_with_body(self, response: OutgoingResponse, pipe: Pipe, guest: Guest) -> None:
+        """The event loop hears of it with the body's first bytes, or when the guest pauses.
+
+        Woken now, it would only take the GIL from a guest that is about to write them.
+        """
+        pipe.changed, self.answer = self.changed, response
+
+        def tell() -> None:
+            guest.on_pause = None
+            self.changed.notify()
+
+        guest.on_pause = tell
+
 
 @dataclass(frozen=True)
 class Types:
@@ -245,7 +258,11 @@ class Types:
         return RequestOptions()
 
     def response_outparam_set(self, outparam: ResponseOutparam, answer: Ok | Err) -> None:
-        outparam.set(answer.value)
+        pipe = answer.value.pipe if isinstance(answer, Ok) else None
+        if pipe is None or pipe.readable():
+            outparam.set(answer.value)
+        else:
+            outparam.set_with_body(answer.value, pipe, self.guest)
 
     def incoming_body_finish(self, body: IncomingBody) -> FutureTrailers:
         return body.finish()
