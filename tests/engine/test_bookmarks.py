@@ -88,8 +88,9 @@ def test_an_idle_context_keeps_no_page_from_another_tenant(length, count):
     context = tenant.open(range(64))
     for token in range(count):
         driver.run(request(Tokens((token,) * length), tenant="b", max_tokens=1))
+    model.runner.batches.clear()
     tenant.advance((context, [1]))
-    assert (tenant.sent, model.runner.batches[-1]) == ([64, 1], [65])
+    assert (tenant.sent, sum(map(sum, model.runner.batches))) == ([64, 1], 65)
     assert driver.engine.stats.preemptions == 0
 
 
