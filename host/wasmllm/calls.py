@@ -25,6 +25,9 @@ from wasmllm.inference import (
 )
 from wasmllm.waking import Signal
 
+READ_AHEAD_CHUNKS = 1024
+"""For a back end that cannot count tokens, and whose server should seldom be kept waiting."""
+
 
 class Deadline:
     """When a caller stops waiting. Any thread may cut it short, as when a client has left."""
@@ -100,6 +103,11 @@ class Call(Generic[Result]):
                 self.first_chunk_at = self.first_chunk_at or time.monotonic()
         self._wake()
 
+    async def adeliver(self, progress: Progress) -> None:
+        """And then wait, while the reader is far behind."""
+        self.deliver(progress)
+        await self._signal.until(lambda: len(self._chunks) < READ_AHEAD_CHUNKS)
+
     def read(self, deadline: Deadline) -> Chunk | None:
         """Wait for more, or return None at the end.
 
@@ -155,6 +163,8 @@ class Call(Generic[Result]):
         with self._changed:
             chunks, self._chunks, ending = self._chunks, [], self._ending
         self.error = None
+        if len(chunks) >= READ_AHEAD_CHUNKS:
+            self._signal.notify()
         if chunks:
             chunk = Chunk.join(chunks)
             self._unacknowledged += len(chunk.tokens)

@@ -20,7 +20,7 @@ from wasmllm.waking import Signal
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[Progress], None]
+Report = Callable[[Progress], Awaitable[None]]
 Errand = Callable[[Report], Awaitable[Ending]]
 
 
@@ -84,7 +84,7 @@ class Relay:
     async def _run(self, call: Call[Any], errand: Errand, forgotten: Signal) -> None:
         async def run_errand() -> None:
             try:
-                ending = await errand(call.deliver)
+                ending = await errand(call.adeliver)
             except Exception as error:
                 ending = unexpected(error, log)
             self._forget(call)

@@ -2,7 +2,12 @@ import asyncio
 
 import pytest
 
+from tests.support.engines import request
+from tests.support.mock_server import stream
+from tests.support.remote import DONE, OPEN_AI, delta
+from tests.support.server import eventually
 from wasmllm.backends.remote.replies import Fault, Reply
+from wasmllm.calls import READ_AHEAD_CHUNKS, Deadline, drain
 
 
 def first_event(*pieces):
@@ -30,3 +35,12 @@ def test_an_events_bytes_are_neither_split_nor_mended(data):
 def test_a_line_without_end_is_cut_off_at_the_limit():
     with pytest.raises(Fault, match="more than 1 MiB"):
         first_event(*[b"x" * 1024] * 1025)
+
+
+def test_a_reply_is_not_read_far_ahead_of_its_reader(connect):
+    pieces = [delta(content="a")] * (3 * READ_AHEAD_CHUNKS)
+    backend, _ = connect(OPEN_AI, stream(*pieces, delta("stop"), DONE))
+    call = backend.submit(request())
+    eventually(lambda: call.usage.generated_tokens >= READ_AHEAD_CHUNKS)
+    assert call.read(Deadline(60)).text == "a" * READ_AHEAD_CHUNKS
+    assert drain(call, Deadline(60)).text == "a" * (2 * READ_AHEAD_CHUNKS)

@@ -105,7 +105,7 @@ class ServedModel:
                 if isinstance(news, Farewell):
                     farewell = news
                 else:
-                    report(news)
+                    await report(news)
         except BackPressureError:
             raise InferenceError(
                 ErrorKind.OVERLOADED,

@@ -65,10 +65,10 @@ class Client:
     ) -> Ending:
         body, attempt, has_spoken = post.body, 0, False
 
-        def pass_on(progress: Progress) -> None:
+        async def pass_on(progress: Progress) -> None:
             nonlocal has_spoken
             has_spoken |= progress.chunk is not None
-            report(progress)
+            await report(progress)
 
         while True:
             try:

@@ -75,7 +75,7 @@ class _Generated:
         chunk = self._add_choice(event.choices[0]) if event.choices else None
         return Progress(chunk, self._usage())
 
-    def close(self, report: Report, whole: bool) -> Outcome:
+    async def close(self, report: Report, whole: bool) -> Outcome:
         reason = self._finish_reason or ("stop" if whole else None)
         if reason is None:
             raise Fault("broke off its answer", "try again", passing=True)
@@ -88,7 +88,7 @@ class _Generated:
         thought, text = self._inline.close() if self._inline else ("", "")
         pieces = () if reason == "length" else tuple(self._calls.close())
         if thought or text or pieces:
-            report(Progress(Chunk(text, thought=thought, calls=pieces), self._usage()))
+            await report(Progress(Chunk(text, thought=thought, calls=pieces), self._usage()))
         if reason == "length":
             return Outcome(FinishReason.LENGTH, self._usage())
         calls = self._calls.whole()
@@ -155,18 +155,18 @@ async def read_generation(
         progress = generated.add(body := await reply.body())
         if not decode(body, _Event).choices:
             raise Fault("sent an answer with no `choices`", "check `url` and `api_type`")
-        report(progress)
-        return generated.close(report, whole=True)
+        await report(progress)
+        return await generated.close(report, whole=True)
     async for data in (events := reply.events()):
         if data == b"[DONE]":
             # A connection can be used again only if its reply was read to the very end.
             with contextlib.suppress(Exception), anyio.move_on_after(_LAST_BYTES_SECONDS):
                 await anext(events, None)
-            return generated.close(report, whole=True)
-        report(generated.add(data))
+            return await generated.close(report, whole=True)
+        await report(generated.add(data))
         if generated.has_overrun:  # Hanging up stops the server.
             break
-    return generated.close(report, whole=False)
+    return await generated.close(report, whole=False)
 
 
 async def read_embeddings(texts: Sequence[str], reply: Reply, _: Report) -> Embeddings:

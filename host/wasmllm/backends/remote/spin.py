@@ -62,7 +62,7 @@ class SpinProtocol:
 async def _read_completion(max_tokens: int, reply: Reply, report: Report) -> Outcome:
     answer = decode(await reply.body(), Inferred)
     usage = Usage(answer.usage.prompt_token_count, answer.usage.generated_token_count)
-    report(Progress(Chunk(answer.text), usage))
+    await report(Progress(Chunk(answer.text), usage))
     # The protocol does not say why a text ended.
     was_cut = usage.generated_tokens >= max_tokens
     return Outcome(FinishReason.LENGTH if was_cut else FinishReason.STOP, usage)
