@@ -34,6 +34,11 @@ class Forker:
         self._lock = threading.Lock()
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
+    @property
+    def process_id(self) -> int | None:
+        """The parent's, once it has started. It never waits."""
+        return parent[0].pid if (parent := self._parent) else None
+
     def start(self) -> None:
         """Ahead of a `fork`, so that the caller can do other things while the parent loads."""
         with self._lock:

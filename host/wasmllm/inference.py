@@ -3,7 +3,7 @@
 They cross to a worker for every token. They have no slots, with which pickling them runs in Python.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import groupby
@@ -104,6 +104,16 @@ class Chat:
     @property
     def may_call_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
+
+    def texts(self) -> Iterator[str]:
+        yield self.template_arguments
+        for tool in self.tools:
+            yield from (tool.name, tool.description, tool.parameters)
+        for message in self.messages:
+            yield from (message.role, message.tool_call_id or "", message.thought)
+            yield from (part for part in message.content if isinstance(part, str))
+            for call in message.tool_calls:
+                yield from (call.id, call.name, call.arguments)
 
 
 Prompt = Text | Tokens | Chat

@@ -2,6 +2,7 @@ from tests.support.engines import request
 from wasmllm.backends.backoff import FORGIVEN_AFTER_SECONDS, Suspects
 from wasmllm.backends.outbox import Outbox
 from wasmllm.engine.messages import Acknowledge, Cancel, Submit
+from wasmllm.inference import Tokens
 
 
 def test_a_tenant_that_was_alone_waits_ever_longer_whatever_it_was_answered():
@@ -40,3 +41,15 @@ def test_an_outbox_holds_one_command_for_a_request_and_lets_others_pass_a_delaye
     assert outbox.take() == late
     outbox.put(prompt)
     assert (outbox.close(), outbox.take()) == ({1}, None)
+
+
+def test_a_tenants_large_requests_wait_until_the_worker_has_dealt_with_the_earlier_ones():
+    outbox, prompt = Outbox({}), Tokens((300,) * 500_000)
+    large = [Submit(number, request(prompt, tenant="a")) for number in range(4)]
+    others = [Submit(4, request(tenant="a")), Submit(5, request(prompt, tenant="b"))]
+    for command in large + others:
+        outbox.put(command)
+    assert [outbox.take().number for _ in range(4)] == [0, 1, 4, 5]
+    outbox.dealt_with(0)
+    outbox.put(Cancel(1))
+    assert [outbox.take().number for _ in range(3)] == [2, 1, 3]

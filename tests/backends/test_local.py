@@ -22,7 +22,9 @@ from wasmllm.inference import (
     EmbedRequest,
     FinishReason,
     Message,
+    Regex,
     RerankRequest,
+    Tokens,
 )
 
 ENDLESS = {"max_tokens": 480, "logit_bias": ((2, -100.0),), "seed": 0}
@@ -310,6 +312,21 @@ def test_the_memory_budget_evicts_idle_models_and_never_busy_ones(start):
     assert drain(busy, Deadline(120)).outcome.finish_reason is FinishReason.LENGTH
     assert complete(backend, model="other").tokens
     assert [entry.state for entry in backend.status()] == ["unloaded", "ready"]
+
+
+def test_the_parent_of_a_workers_forks_counts_as_its_memory(start):
+    backend = start()
+    complete(backend, constraint=Regex("a{999}"))
+    [process] = worker_processes()
+    [parent] = process.children()
+    both = process.memory_info().rss + parent.memory_info().rss
+    eventually(lambda: status(backend).memory_bytes == pytest.approx(both, rel=0.05))
+
+
+def test_more_large_requests_than_a_worker_takes_at_once_are_all_answered(start):
+    backend, prompt = start(), Tokens((300,) * 500_000)
+    calls = [backend.submit(request(prompt)) for _ in range(5)]
+    assert {failure(call.result, Deadline(120)).kind for call in calls} == {ErrorKind.TOO_LONG}
 
 
 def test_the_least_recently_used_model_goes_first(start, monkeypatch):

@@ -21,6 +21,7 @@ from tests.support.engines import load
 from tests.support.gguf_files import converted
 from tests.support.server import eventually
 from tests.support.tiny_models import tiny_model
+from wasmllm.backends.checks import MAX_PROMPT_BYTES
 from wasmllm.config.models import ModelSettings
 from wasmllm.engine.encoding import EncoderEngine
 from wasmllm.engine.grammar import arguments_source, constraint_source
@@ -37,8 +38,10 @@ from wasmllm.inference import (
     Regex,
     RerankRequest,
     Text,
+    TokenizeRequest,
     Tool,
 )
+from wasmllm.models.translation import translate
 from wasmllm.text.images import decode_image
 
 LONG = "The ferry left the harbour at <s> seven, 歪. " * 2000
@@ -136,6 +139,13 @@ def test_what_can_multiply_is_not_light():
 @pytest.mark.parametrize("prompt", [Text(LONG), chat(LONG)], ids=["text", "chat"])
 def test_a_long_prompt_has_the_same_tokens_in_another_process(model, workplace, prompt):
     assert model.prepare(prompt, workplace) == model.prepare(prompt)
+
+
+def test_the_longest_prose_is_counted(model, workplace):
+    sentence = " The ferry left the harbour at seven, and the town behind it was still asleep."
+    times = MAX_PROMPT_BYTES // len(sentence)
+    request = TokenizeRequest(model="m", tenant="t", prompt=Text(sentence * times))
+    assert translate(model, request, workplace) == tuple(model.tokenizer.encode(sentence)) * times
 
 
 def test_a_gguf_files_template_is_found_in_another_process(tmp_path):

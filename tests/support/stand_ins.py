@@ -87,7 +87,7 @@ class StandIn(GeneratorModel):
         self.end_tokens = frozenset({self.tokenizer.named_id("eos_token")})
         self._decoder_start = ()
 
-    def _from_chat(self, chat, workplace):
+    def _from_chat(self, chat, workplace, limit):
         return self._from_tokens((1,))
 
 

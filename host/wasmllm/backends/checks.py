@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from wasmllm.errors import ErrorKind, InferenceError
@@ -118,7 +118,7 @@ def check_prompt(prompt: Prompt) -> int:
             _check_tools(prompt)
             _check_final_message(prompt)
             template_arguments(prompt.template_arguments)
-            what, texts = "the chat", list(_chat_texts(prompt))
+            what, texts = "the chat", list(prompt.texts())
     return _check_bytes(what, texts, MAX_PROMPT_BYTES, ErrorKind.TOO_LONG) // BYTES_PER_TOKEN
 
 
@@ -182,17 +182,6 @@ def _check_final_message(chat: Chat) -> None:
             "only the assistant's text can be continued; end the chat with such a message, or "
             "leave out `continue_final_message`"
         )
-
-
-def _chat_texts(chat: Chat) -> Iterator[str]:
-    yield chat.template_arguments
-    for tool in chat.tools:
-        yield from (tool.name, tool.description, tool.parameters)
-    for message in chat.messages:
-        yield from (message.role, message.tool_call_id or "", message.thought)
-        yield from (part for part in message.content if isinstance(part, str))
-        for call in message.tool_calls:
-            yield from (call.id, call.name, call.arguments)
 
 
 def _check_bytes(

@@ -62,6 +62,7 @@ class Worker:
         self._outbox = Outbox(tenant_delays)
         self._sending = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._parents: tuple[int, ...] = ()
         self._failure = ""
         self._ended = threading.Event()
         self.state: State = "loading"
@@ -85,10 +86,12 @@ class Worker:
 
     @property
     def memory_bytes(self) -> int:
-        with contextlib.suppress(psutil.Error):
-            if self._process is not None and self.alive:
-                return psutil.Process(self._process.pid).memory_info().rss
-        return 0
+        """With the parents of its processes for large input, which last as long as it does."""
+        total = 0
+        for id in (self._process.pid, *self._parents) if self._process and self.alive else ():
+            with contextlib.suppress(psutil.Error):
+                total += psutil.Process(id).memory_info().rss
+        return total
 
     def submit(
         self, request: Request[Result], adapter: messages.AdapterSource | None = None
@@ -248,7 +251,8 @@ class Worker:
                     self._deliver(report)
                 case messages.Heartbeat(seconds) if seconds > step_timeout:
                     return f"hung in one step for over {step_timeout:g} s (`step_timeout_seconds`)"
-                case messages.Heartbeat():
+                case messages.Heartbeat(_, parents):
+                    self._parents = parents
                     self._on_heartbeat()
                 case messages.Log(level, message):
                     log.log(level, "%s: %s", self._name, message)
@@ -269,6 +273,7 @@ class Worker:
         self.stats = report.stats
         for number, news in report.events:
             known = self._calls.get(number)
+            self._outbox.dealt_with(number)
             if not isinstance(news, Progress):
                 self._forget(number)
                 if known is not None and not isinstance(news, InferenceError):

@@ -4,10 +4,12 @@ import copy
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from wasmllm.engine.forcing import forced_by_regex, forced_by_schema, forcing_option
+from wasmllm.engine.growth import Meter
 from wasmllm.engine.schemas import MAX_PROBLEM_CHARACTERS, json_rule
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Choices, Constraint, JsonSchema, Regex, Tool
@@ -107,10 +109,12 @@ def split_at_markers(text: str, markers: Collection[str]) -> list[str]:
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
+    def __init__(self, vocabulary: LLTokenizer, source: str, meter: Meter | None = None) -> None:
         self._vocabulary = vocabulary
+        self._meter = meter or nullcontext()
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        with self._meter:
+            self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
         self._check()
 
     @property
@@ -118,18 +122,21 @@ class Grammar:
         return self._matcher.is_stopped()
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        with self._meter:
+            mask = self._matcher.compute_bitmask()
         self._check()
         return mask
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        with self._meter:
+            self._matcher.consume_token(token)
         self._check()
 
     def try_accept(self, tokens: Iterable[int]) -> bool:
         """Accept all of the tokens, or none."""
-        ids = list(tokens)
-        return self._matcher.validate_tokens(ids) == len(ids) and self._matcher.consume_tokens(ids)
+        ids, matcher = list(tokens), self._matcher
+        with self._meter:
+            return matcher.validate_tokens(ids) == len(ids) and matcher.consume_tokens(ids)
 
     def fits_after(self, text: str) -> bool:
         """Accept the text, and tell whether all so far is a whole match."""
@@ -138,7 +145,8 @@ class Grammar:
 
     def copy(self) -> "Grammar":
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        with self._meter:
+            twin._matcher = self._matcher.deep_copy()
         return twin
 
     def _check(self) -> None:

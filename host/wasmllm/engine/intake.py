@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from wasmllm.engine.answer import AnswerWriter
 from wasmllm.engine.banned_words import BannedWords, Spellings
 from wasmllm.engine.continuation import Continuation
+from wasmllm.engine.growth import GrammarMemory, Meter
 from wasmllm.engine.jobs import Answers, GenerateJob, Job, QueryJob
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.engine.speculation import PromptLookup
@@ -15,6 +16,7 @@ from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Chat, EvaluateRequest, GenerateRequest, Prompt, Tokens, Usage
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.models.workplace import Workplace
+from wasmllm.text.pieces import TokenLimit
 from wasmllm.text.tokenizer import check_ids
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ class Intake:
     def __init__(self, model: GeneratorModel, limits: GeneratorLimits, speculate: bool) -> None:
         self._model = model
         self._limits = limits
+        reason = "and this model takes no more (`max_input_tokens`)"
+        self._longest = TokenLimit(limits.max_input_tokens, reason)
+        self._grammar_memory = GrammarMemory()
         # Checking a draft is exact only if a logit does not depend on what is computed with it.
         self._speculate = speculate and model.runner.batch_invariant
         self._loading = threading.Lock()
@@ -40,15 +45,16 @@ class Intake:
     ) -> GenerateJob:
         options = request.options
         check_ids(dict(options.logit_bias), self._model.vocabulary_size)
-        prompt = self._model.prepare(request.prompt, workplace)
+        prompt = self._model.prepare(request.prompt, workplace, self._longest)
         self._check_length(prompt.length, prompt.image_tokens)
         room = self._limits.max_total_tokens - len(prompt.tokens)
-        grammar, tools = self._grammar(request, workplace), self._tools(request.prompt, workplace)
+        meter = self._grammar_memory.meter(request.tenant)
+        grammar = self._grammar(request, workplace, meter)
+        tools = self._tools(request.prompt, workplace, meter)
         only_special = self._model.tokenizer.special_ids.issuperset(prompt.tokens)
         follows_text = not only_special
         if isinstance(request.prompt, Chat):
             follows_text = request.prompt.continue_final_message
-        banned = options.banned_words
         answer = AnswerWriter(
             self._model,
             options.stop,
@@ -67,7 +73,7 @@ class Intake:
             answer,
             max_tokens=room if options.max_tokens is None else min(room, options.max_tokens),
             thought=thought,
-            banned=BannedWords(banned, self._spellings) if banned else None,
+            banned=self._banned(options.banned_words, meter),
         )
         return GenerateJob(
             number=number,
@@ -77,6 +83,7 @@ class Intake:
             attachment=prompt.attachment,
             output=output,
             prompt_tokens=max(0, prompt.length - request.paid_tokens),
+            meter=meter,
             lookup=PromptLookup() if self._speculate else None,
         )
 
@@ -113,22 +120,31 @@ class Intake:
                 f"{limit} (`max_input_tokens`); shorten it",
             )
 
-    def _grammar(self, request: GenerateRequest, workplace: Workplace) -> "Grammar | None":
+    def _grammar(
+        self, request: GenerateRequest, workplace: Workplace, meter: Meter
+    ) -> "Grammar | None":
         if request.options.constraint is None:
             return None
         from wasmllm.engine.grammar import Grammar, constraint_source
 
         vocabulary = self._vocabulary_for(request.options.constraint, workplace)
-        return Grammar(vocabulary, workplace.grammar(constraint_source, request.options.constraint))
+        source = workplace.grammar(constraint_source, request.options.constraint)
+        return Grammar(vocabulary, source, meter)
 
-    def _tools(self, prompt: Prompt, workplace: Workplace) -> "ToolCalls | None":
+    def _tools(self, prompt: Prompt, workplace: Workplace, meter: Meter) -> "ToolCalls | None":
         if not (isinstance(prompt, Chat) and prompt.may_call_tools):
             return None
         from wasmllm.engine.tool_calls import ToolCalls
 
-        return ToolCalls(
-            prompt, self._model, self._vocabulary_for(prompt.tools, workplace), workplace
-        )
+        vocabulary = self._vocabulary_for(prompt.tools, workplace)
+        return ToolCalls(prompt, self._model, vocabulary, workplace, meter)
+
+    def _banned(self, words: tuple[str, ...], meter: Meter) -> BannedWords | None:
+        if not words:
+            return None
+        spellings = self._spellings
+        with meter:
+            return BannedWords(words, spellings)
 
     def _vocabulary_for(self, input: object, workplace: Workplace) -> "LLTokenizer":
         """The first time, it loads while the workplace gets ready."""

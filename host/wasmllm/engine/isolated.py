@@ -23,6 +23,8 @@ from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.forking import limit_data, serve_forks
 
 SECONDS = 5
+SECONDS_PER_MIB = 2
+"""More, for a text. That is about twice what prose takes."""
 MEMORY_MIB = 352
 STACK_MIB = 2
 """A quarter of what a worker's threads have, so that what fits here is safe there."""
@@ -66,6 +68,9 @@ def _work(leading: tuple[Any, ...], channel: socket.socket) -> None:
     signal.setitimer(signal.ITIMER_PROF, SECONDS)  # Its signal kills.
     channel.sendall(b"\0")
     task, *arguments = pickle.load(channel.makefile("rb"))
+    if isinstance(text := arguments[-1], str):
+        more = SECONDS_PER_MIB * len(text.encode(errors="replace")) / (1 << 20)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS + more)
     thread = threading.Thread(target=_answer, args=(channel, task, *leading, *arguments))
     thread.start()
     thread.join()

@@ -39,6 +39,10 @@ class Isolation:
         self._grammars: OrderedDict[bytes, str] = OrderedDict()
         self._characters = 0
 
+    @property
+    def parents(self) -> tuple[int, ...]:
+        return tuple(filter(None, (self.plain.process_id, self.with_model.process_id)))
+
     def recall(self, key: bytes, write: Callable[[], str]) -> str:
         """An app sends the same schema again and again."""
         with self._lock:
@@ -73,7 +77,9 @@ class BoundedWorkplace(Workplace):
         self._check()
         if is_light_text(input):
             return task(model, input)
-        refusal = InferenceError(ErrorKind.TOO_LONG, f"reading the text {_LIMITS}; send less")
+        more = f"with {isolated.SECONDS_PER_MIB} s more for each MiB of text"
+        message = f"reading the text {_LIMITS}, {more}; send less"
+        refusal = InferenceError(ErrorKind.TOO_LONG, message)
         result: Result = self._apart(self._isolation.with_model, refusal, task, input)
         return result
 

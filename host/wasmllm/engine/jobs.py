@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 
 from wasmllm.engine.continuation import Continuation, describe
+from wasmllm.engine.growth import Meter
 from wasmllm.engine.scheduler import Sequence
 from wasmllm.engine.speculation import PromptLookup
 from wasmllm.inference import (
@@ -45,6 +46,8 @@ class Job(Sequence, ABC):
 class GenerateJob(Job):
     output: Continuation
     prompt_tokens: int
+    meter: Meter
+    """Its charge lasts as long as the job."""
     lookup: PromptLookup | None
     unread: int = 0
 

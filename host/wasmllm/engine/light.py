@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from wasmllm.inference import Chat, Choices, JsonSchema, Regex, Tool
-from wasmllm.models.generator import chat_texts
 
 TEXT_BYTES = 64 << 10
 """At worst a token for each byte, and a tokenizer takes about 500 bytes for each token."""
@@ -39,7 +38,7 @@ def is_light_text(input: object) -> bool:
             return (
                 len(input.messages) <= _MESSAGES
                 and sum(len(message.content) for message in input.messages) <= _ITEMS
-                and is_light_text(tuple(chat_texts(input)))
+                and is_light_text(tuple(input.texts()))
                 # A template may loop or repeat as often as a number says.
                 and not re.search(r"\d", input.template_arguments)
                 and all(map(_is_shallow, _json_texts(input)))

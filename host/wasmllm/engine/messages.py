@@ -90,6 +90,8 @@ class Report:
 class Heartbeat:
     step_seconds: float
     """How long the current step has taken so far."""
+    parents: tuple[int, ...]
+    """The ids of the processes that fork those for large input."""
 
 
 @dataclass(frozen=True)

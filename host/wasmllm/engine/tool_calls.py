@@ -8,6 +8,7 @@ from llguidance import LLTokenizer
 
 from wasmllm.engine.call_openings import opening_tokens, text_opening
 from wasmllm.engine.grammar import Grammar, arguments_source, calls_source, split_at_markers
+from wasmllm.engine.growth import Meter
 from wasmllm.inference import Chat, ToolCall, ToolCallPiece
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.models.workplace import Workplace
@@ -20,7 +21,12 @@ class ToolCalls:
     """Text is free until the model opens a call. From there on, only calls can follow."""
 
     def __init__(
-        self, chat: Chat, model: GeneratorModel, vocabulary: LLTokenizer, workplace: Workplace
+        self,
+        chat: Chat,
+        model: GeneratorModel,
+        vocabulary: LLTokenizer,
+        workplace: Workplace,
+        meter: Meter,
     ) -> None:
         syntax, controls = model.tool_syntax, model.tokenizer.control_tokens
         self._vocabulary = vocabulary
@@ -34,7 +40,7 @@ class ToolCalls:
         self._limit = MAX_CALLS if chat.parallel_tool_calls and syntax.separator else 1
         arguments = workplace.grammar(arguments_source, chat.tools)
         source = calls_source(chat.tools, arguments, syntax, self._markers, self._limit)
-        self._grammar = Grammar(vocabulary, source)
+        self._grammar = Grammar(vocabulary, source, meter)
         self._opening_tokens = opening_tokens(syntax, controls)
         self._opening = text_opening(syntax, controls.values(), [t.name for t in chat.tools])
         self._undecided = ""

@@ -240,7 +240,8 @@ class _Worker:
     def _beat(self) -> NoReturn:
         while True:
             began = self._step_began
-            self._host.send(messages.Heartbeat(time.monotonic() - began if began else 0.0))
+            seconds = time.monotonic() - began if began else 0.0
+            self._host.send(messages.Heartbeat(seconds, self._isolation.parents))
             time.sleep(messages.HEARTBEAT_SECONDS)
 
 

@@ -1,6 +1,7 @@
 """A model that embeds texts or scores pairs of them, as sentence-transformers would."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -147,7 +148,8 @@ class EncoderModel:
                 f"the model has no weights for {self.tokenizer.raw.id_to_token(id)!r}, which its "
                 "tokenizer knows; leave it out of the text",
             )
-        return input
+        # A large batch waits its turn whole, and in lists it would take six times the memory.
+        return EncoderInput(array("I", input.tokens), array("I", input.token_types))
 
 
 def _max_length(directory: ModelDirectory, tokenizer: Tokenizer, settings: dict[str, Any]) -> int:

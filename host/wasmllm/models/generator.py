@@ -10,6 +10,7 @@ from wasmllm.inference import Chat, Image, Message, Prompt, Text, Tokens
 from wasmllm.models.workplace import IN_PLACE, Workplace
 from wasmllm.runners.protocol import Attachment, Runner, SourceText
 from wasmllm.store.directory import ModelDirectory
+from wasmllm.text.pieces import ANY_TEXT, TokenLimit
 from wasmllm.text.thinking import Thinking
 from wasmllm.text.tokenizer import Tokenizer, check_ids
 from wasmllm.text.tools import ToolSyntax
@@ -63,17 +64,20 @@ class GeneratorModel:
         """How this model writes calls. Raises `unsupported` if it has no chat template."""
         return self._chat.tool_syntax
 
-    def prepare(self, prompt: Prompt, workplace: Workplace = IN_PLACE) -> PreparedPrompt:
+    def prepare(
+        self, prompt: Prompt, workplace: Workplace = IN_PLACE, limit: TokenLimit = ANY_TEXT
+    ) -> PreparedPrompt:
         """Safe to call from many threads. Raises `InferenceError`."""
         match prompt:
             case Text():
                 self._check_characters(len(prompt.text))
-                return self._from_tokens(workplace.read(_encode_text, self, prompt.text))
+                encode = functools.partial(_encode_text, limit)
+                return self._from_tokens(workplace.read(encode, self, prompt.text))
             case Tokens():
                 return self._from_tokens(prompt.ids)
             case Chat():
-                self._check_characters(sum(map(len, chat_texts(prompt))))
-                return self._from_chat(prompt, workplace)
+                self._check_characters(sum(map(len, prompt.texts())))
+                return self._from_chat(prompt, workplace, limit)
 
     @functools.cached_property
     def _chat(self) -> "ChatFormat":
@@ -82,7 +86,7 @@ class GeneratorModel:
 
         return ChatFormat(self.directory, self.tokenizer, self.end_tokens)
 
-    def _from_chat(self, chat: Chat, workplace: Workplace) -> PreparedPrompt:
+    def _from_chat(self, chat: Chat, workplace: Workplace, limit: TokenLimit) -> PreparedPrompt:
         parts = (part for message in chat.messages for part in message.content)
         images = [part.data for part in parts if isinstance(part, Image)]
         if images and self._image_reader is None:
@@ -91,11 +95,12 @@ class GeneratorModel:
                 "this model does not take images; send text, or use a SmolVLM or Idefics3 model",
             )
         rendering = workplace.read(_render, self, _without_pixels(chat) if images else chat)
+        encode = functools.partial(_encode_rendering, limit)
         if not images or self._image_reader is None:
-            prepared = self._from_tokens(workplace.read(_encode_rendering, self, rendering.text))
+            prepared = self._from_tokens(workplace.read(encode, self, rendering.text))
             return replace(prepared, thinking=rendering.thinking)
         text, pictures = self._image_reader.read(rendering.text, images, workplace.image)
-        tokens = self._from_tokens(workplace.read(_encode_rendering, self, text)).tokens
+        tokens = self._from_tokens(workplace.read(encode, self, text)).tokens
         attachment = self._image_reader.attach(tokens, pictures)
         image_tokens = len(attachment.positions)
         return PreparedPrompt(tokens, attachment, len(tokens), image_tokens, rendering.thinking)
@@ -117,16 +122,16 @@ class GeneratorModel:
             )
 
 
-def _encode_text(model: GeneratorModel, text: str) -> list[int]:
-    return model.tokenizer.encode(text)
+def _encode_text(limit: TokenLimit, model: GeneratorModel, text: str) -> list[int]:
+    return model.tokenizer.encode(text, limit)
 
 
 def _render(model: GeneratorModel, chat: Chat) -> "Rendering":
     return model._chat.render(chat)
 
 
-def _encode_rendering(model: GeneratorModel, text: str) -> list[int]:
-    return model._chat.encode(text)
+def _encode_rendering(limit: TokenLimit, model: GeneratorModel, text: str) -> list[int]:
+    return model._chat.encode(text, limit)
 
 
 def _without_pixels(chat: Chat) -> Chat:
@@ -137,17 +142,6 @@ def _without_pixels(chat: Chat) -> Chat:
         return replace(message, content=tuple(parts))
 
     return replace(chat, messages=tuple(map(emptied, chat.messages)))
-
-
-def chat_texts(chat: Chat) -> Iterator[str]:
-    yield chat.template_arguments
-    for message in chat.messages:
-        yield from (part for part in message.content if isinstance(part, str))
-        yield from (message.role, message.tool_call_id or "", message.thought)
-        for call in message.tool_calls:
-            yield from (call.id, call.name, call.arguments)
-    for tool in chat.tools:
-        yield from (tool.name, tool.description, tool.parameters)
 
 
 def _end_tokens(

@@ -13,6 +13,7 @@ from wasmllm.inference import Chat, Image, Message, Tool, ToolCall
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.text import tools as forms
 from wasmllm.text.escaping import END_OF_PROMPT, Escaper
+from wasmllm.text.pieces import ANY_TEXT, TokenLimit
 from wasmllm.text.template import ChatTemplate
 from wasmllm.text.thinking import Thinking, find_tags
 from wasmllm.text.tokenizer import Tokenizer
@@ -90,8 +91,8 @@ class ChatFormat:
             return Rendering(f"{text}\n{tags.closing}\n\n", None)
         return Rendering(text, Thinking(tags, is_open, wanted, tags.are_in(self._template.source)))
 
-    def encode(self, rendered: str) -> list[int]:
-        return self._escaper.encode(rendered)
+    def encode(self, rendered: str, limit: TokenLimit = ANY_TEXT) -> list[int]:
+        return self._escaper.encode(rendered, limit)
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         given = _parse(chat.template_arguments, "the template arguments")

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from wasmllm.text.pieces import ANY_TEXT, TokenLimit
 from wasmllm.text.tokenizer import Tokenizer
 
 # Unicode keeps these two noncharacters for a program's internal use.
@@ -57,14 +58,16 @@ class Escaper:
                 return {self.escape(key): self.escape_json(item) for key, item in value.items()}
         return value
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, limit: TokenLimit = ANY_TEXT) -> list[int]:
         """Tokenise a template's output, all of whose input was escaped."""
-        encoding = self._tokenizer.encode_text(rendered, add_special_tokens=False)
+        limit = ANY_TEXT if _ESCAPE in rendered else limit  # The marks' own tokens do not count.
+        pieces = self._tokenizer.pieces(rendered, limit, add_special_tokens=False)
+        tokens = (zip(piece.ids, piece.offsets, strict=True) for piece in pieces)
         unknown = self._tokenizer.named_id("unk_token")
         ids: list[int] = []
         stretch: list[int] = []
         start, forged = 0, False
-        for id, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        for id, (begin, end) in itertools.chain.from_iterable(tokens):
             control = self._controls.get(id)
             if control is not None and rendered[begin:end].strip() == control.strip():
                 ids += self._as_text(rendered[start:begin], stretch, forged)

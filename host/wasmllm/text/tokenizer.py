@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, normalizers, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from wasmllm.errors import ErrorKind, InferenceError, ModelError
 from wasmllm.store.directory import ModelDirectory
 from wasmllm.store.files import REFETCH, is_present, one_line, read_text
+from wasmllm.text.pieces import ANY_LETTER, ANY_TEXT, FIRST_LETTER, Piece, TokenLimit, in_pieces
 
 _OLDER_FILES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
@@ -53,23 +54,28 @@ class Tokenizer:
         }
         """What users' text must never turn into. Many models leave `<tool_call>` unmarked."""
         self._decoders = {step["type"]: step for step in _steps(_state(self.raw.decoder))}
+        self._seams = ANY_LETTER if isinstance(self.raw.model, models.BPE) else FIRST_LETTER
 
     def named_id(self, name: str) -> int | None:
         content = self.named_tokens.get(name)
         return None if content is None else self.raw.token_to_id(content)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, limit: TokenLimit = ANY_TEXT) -> list[int]:
         """A whole prompt: special tokens count, and a BOS that it begins with is not doubled."""
-        encoding = self.encode_text(text, add_special_tokens=True)
-        ids: list[int] = encoding.ids
-        doubled = ids[1:2] == ids[:1] and encoding.special_tokens_mask[:2] == [1, 0]
-        return ids[1:] if doubled else ids
+        pieces = self.pieces(text, limit, add_special_tokens=True)
+        ids = (first := next(pieces)).ids
+        if ids[1:2] == ids[:1] and first.encoding.special_tokens_mask[:2] == [1, 0]:
+            del ids[:1]
+        for piece in pieces:
+            ids += piece.ids
+        return ids
+
+    def pieces(self, text: str, limit: TokenLimit, *, add_special_tokens: bool) -> Iterator[Piece]:
+        encode = functools.partial(_encoding, self.raw, add_special_tokens)
+        return in_pieces(text, encode, self._seams, limit)
 
     def encode_text(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
-        # Unlike `encode`, the batch forms release the GIL, so a long text stalls nobody else.
-        with _valid_unicode():
-            [encoding] = self.raw.encode_batch([text], add_special_tokens=add_special_tokens)
-        return encoding
+        return _encoding(self.raw, add_special_tokens, text)
 
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         """Special tokens in the texts count, and none is added."""
@@ -79,9 +85,8 @@ class Tokenizer:
 
     def encode_fragment(self, text: str) -> list[int]:
         """Text that continues other text: no BOS, no space put before it, no control tokens."""
-        plain = self._plain
-        with _valid_unicode():
-            ids: list[int] = plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        encode = functools.partial(_encoding, self._plain, False)
+        ids = [id for piece in in_pieces(text, encode, self._seams, ANY_TEXT) for id in piece.ids]
         if self._spelled_out.keys().isdisjoint(ids):
             return ids
         return [part for id in ids for part in self._spelled_out.get(id, (id,))]
@@ -143,6 +148,15 @@ def check_ids(ids: Collection[int], vocabulary_size: int) -> None:
                 ErrorKind.INVALID_INPUT,
                 f"this model has no token {id}; use ids from 0 to {vocabulary_size - 1}",
             )
+
+
+def _encoding(
+    raw: tokenizers.Tokenizer, add_special_tokens: bool, text: str
+) -> tokenizers.Encoding:
+    # Unlike `encode`, the batch forms release the GIL, so a long text stalls nobody else.
+    with _valid_unicode():
+        [encoding] = raw.encode_batch([text], add_special_tokens=add_special_tokens)
+    return encoding
 
 
 @contextlib.contextmanager
