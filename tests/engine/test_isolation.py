@@ -1,5 +1,6 @@
 """Input that a library would not survive, and input that must read the same in either place."""
 
+import datetime
 import enum
 import io
 import json
@@ -94,7 +95,9 @@ def test_pydantics_references_are_light_while_they_stay_small_written_out():
         size: enum.Enum("Size", {"S": "s", "M": "m"}) = pydantic.Field(description="Of a shirt")
 
     class Order(pydantic.BaseModel):
-        lines: list[Line]
+        lines: list[Line] = pydantic.Field(min_length=1, max_length=20)
+        discount: float = pydantic.Field(ge=0, lt=0.5)
+        due: datetime.date
         gift: Line | None = None
 
     assert is_light_grammar(JsonSchema(json.dumps(Order.model_json_schema())))
@@ -126,6 +129,9 @@ def test_what_can_multiply_is_not_light():
         {"$ref": "#"},
         {"properties": {"a": {"pattern": "a"}}},
         {"items": {"minItems": 10**9}},
+        {"minimum": 1e-300},
+        {"anyOf": [{"maxLength": n} for n in range(100)]},
+        {"type": "string", "format": "uri", "minLength": 99},
         {"anyOf": [{}], "properties": {}},
         {"enum": [1], "const": 1},
         json.loads(deep),

@@ -23,6 +23,12 @@ _REGEX_CHARACTERS = 256
 _FLAGS = re.compile(r"\(\?(?!:)")
 """One of them lets spaces and comments into a count."""
 _NOTES = {"title", "description", "default", "examples", "$schema"}
+_BOUNDS = {
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), 1 << 53),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), 4096),
+}
+_BOUND_CHARACTERS = 256
+"""What a bound or a format counts as, for the pattern that it becomes."""
 _NAME = re.compile(r"[\w.-]+", re.ASCII)
 _SWELLING = re.compile("[\u3200-\u33ff\ufdfa-\ufdfc]")
 """Characters that a tokenizer's normaliser may spell out as whole words."""
@@ -86,6 +92,8 @@ def _are_plain(schemas: list[str]) -> bool:
             parts = _plain_parts(schema, targets)
             if parts and "$ref" in schema:
                 room -= len(json.dumps(parts))
+            if isinstance(schema, dict):
+                room -= _BOUND_CHARACTERS * len(schema.keys() & {*_BOUNDS, "format"})
             if parts is None or depth > _SCHEMA_DEPTH or room < 0:
                 return False
             waiting += ((part, depth + 1) for part in parts)
@@ -93,7 +101,7 @@ def _are_plain(schemas: list[str]) -> bool:
 
 
 def _plain_parts(schema: Any, targets: dict[str, Any]) -> list[Any] | None:
-    """Its subschemas. None if it has a pattern, a count, an intersection or a stray reference."""
+    """Its subschemas. None for a pattern, a large count, an intersection or a stray `$ref`."""
     if not isinstance(schema, dict):
         return [] if isinstance(schema, bool) else None
     rules = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
@@ -104,10 +112,19 @@ def _plain_parts(schema: Any, targets: dict[str, Any]) -> list[Any] | None:
             return branches
         case {"enum": _} | {"const": _}:
             return [] if len(rules.keys() - {"type"}) == 1 else None
+        case {"format": str(), "type": "string", **others} if not others:
+            return []
+    if not all(_is_small(rules.pop(keyword, 0), most) for keyword, most in _BOUNDS.items()):
+        return None
     properties = rules.pop("properties", {})
     parts = [rules.pop(keyword, True) for keyword in ("items", "additionalProperties")]
     is_plain = rules.keys() <= {"type", "required"} and isinstance(properties, dict)
     return [*properties.values(), *parts] if is_plain else None
+
+
+def _is_small(number: object, most: int) -> bool:
+    """And written without an exponent, which would be spelled out."""
+    return isinstance(number, int | float) and abs(number) <= most and "e" not in repr(number)
 
 
 def _json_texts(chat: Chat) -> Iterator[str]:
