@@ -44,7 +44,7 @@ fuzz: $(VENV)/.fuzz
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 ## Time wasmllm beside its peers. Narrow it with ARGS; ARGS=--help lists the sections.
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/.openvino
 	$(BIN)/python -m benchmarks $(ARGS)
 
 install: $(VENV)/.installed
@@ -67,6 +67,13 @@ $(VENV)/.fuzz: $(PACKAGING) | $(VENV)/.test
 
 $(VENV)/.bench: $(PACKAGING) | $(VENV)/.test
 	$(INSTALL) --group bench
+	touch $@
+
+# The telemetry would report usage, and this torchvision does not load beside a CPU build of torch.
+$(VENV)/.openvino: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv --without-pip $(VENV)/openvino
+	$(BIN)/python -m pip --python $(VENV)/openvino install --quiet --group openvino
+	$(BIN)/python -m pip --python $(VENV)/openvino uninstall --quiet --yes openvino-telemetry torchvision
 	touch $@
 
 models/llama2-chat: | install

@@ -26,7 +26,19 @@ def _section_names() -> list[str]:
 @click.option("--output", default=ROOT / "build" / "benchmarks", type=click.Path(path_type=Path))
 @click.option("--saved", is_flag=True, help="Measure nothing; report the results in --output.")
 @click.option("--docs", is_flag=True, help="Put the results into the manual too.")
-def main(names: tuple[str, ...], rounds: int, output: Path, saved: bool, docs: bool) -> None:
+@click.option(
+    "--ik-llama",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="The llama-batched-bench of a build of ik_llama.cpp, to time as one more peer.",
+)
+def main(
+    names: tuple[str, ...],
+    rounds: int,
+    output: Path,
+    saved: bool,
+    docs: bool,
+    ik_llama: Path | None,
+) -> None:
     """Measure the named sections, or all of them."""
     output.mkdir(parents=True, exist_ok=True)
     files = {name: output / f"{name}.json" for name in _section_names()}
@@ -34,7 +46,7 @@ def main(names: tuple[str, ...], rounds: int, output: Path, saved: bool, docs: b
     for name in () if saved else chosen:
         # No section inherits another's memory, threads or crash.
         process = multiprocessing.get_context("spawn").Process(
-            target=run_section, args=(name, rounds, files[name])
+            target=run_section, args=(name, rounds, files[name], ik_llama)
         )
         process.start()
         process.join()

@@ -2,12 +2,21 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Share:
+    """Our rate over the one that a limit of the machine allows, for each round."""
+
+    limit: str
+    samples: Sequence[float]
+    at_least: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Result:
     at_most: float | None = None
     """The target for `figure`."""
     charted: bool = False
+    slower_peers: Mapping[str, float] = field(default_factory=dict)
+    share: Share | None = None
 
     @property
     def figures(self) -> list[float]:
@@ -49,6 +60,8 @@ class Bench:
     threads: int
     scratch: Path
     """An empty directory that lasts as long as the section."""
+    ik_llama: Path | None
+    """Its `llama-batched-bench`."""
     notes: list[str] = field(default_factory=list)
     """Sentences to stand above the section's table."""
 
@@ -69,3 +82,9 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def items_a_second(work: Callable[[Sequence[T]], object], items: Sequence[T]) -> float:
+    """A few items are done many times over."""
+    repeats = 1 if len(items) > 16 else 100 // len(items)
+    return len(items) * repeats / seconds(lambda: [work(items) for _ in range(repeats)])

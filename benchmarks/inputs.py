@@ -56,7 +56,7 @@ class Prompts:
     def __init__(self) -> None:
         words = (tokenizer("135M").decode([token]) for token in itertools.count(1000))
         self._words = (word for word in words if re.fullmatch(" [a-z]+", word))
-        self._prose = prose_tokens(8192)
+        self._prose = prose_tokens(10_000)
         self._random = random.Random(0)
 
     def take(self, tokens: int) -> str:
@@ -65,9 +65,9 @@ class Prompts:
         return next(self._words) + tokenizer("135M").decode(self._prose[start : start + tokens - 1])
 
 
-def mixed_texts(count: int) -> list[str]:
-    """Different runs of 3 to 120 words, most of them short."""
+def passages(count: int, fewest: int = 3, most: int = 120) -> list[str]:
+    """Different runs of so many words, most of them nearer the fewest."""
     words, generator = PROSE.split(), random.Random(0)
-    lengths = [round(3 * 40 ** generator.random()) for _ in range(count)]
-    starts = generator.sample(range(len(words) - 120), count)
+    lengths = [round(fewest * (most / fewest) ** generator.random()) for _ in range(count)]
+    starts = generator.sample(range(len(words) - most), count)
     return [" ".join(words[at : at + length]) for at, length in zip(starts, lengths, strict=True)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.harness import Result
+from benchmarks.harness import Result, Share
 
 _END_OF_FIGURES = "<!-- end of figures -->"
 
@@ -41,7 +41,10 @@ def processor() -> str:
 
 
 def markdown(report: Report) -> str:
-    head = ["| Work | Ours | Beside | Comparison (range) | Target |", "|---|---|---|---|---|"]
+    titles = ["Work", "Ours", "Beside", "Comparison (range)", "Target"]
+    if any(result.share for result in report.results):
+        titles += ["Of the limit", "Slower peers"]
+    head = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
     notes = " ".join([f"Measured on {report.conditions}.", *report.notes])
     table = "\n".join([*head, *map(table_row, report.results)])
     return f"### {report.title}\n\n{notes}\n\n{table}\n"
@@ -59,8 +62,23 @@ def table_row(result: Result) -> str:
         cells = [ours + spread, peer, ""]
     bounds = (("≥", result.at_least), ("≤", result.at_most))
     target = ", ".join(f"{sign} {bound:g}{suffix}" for sign, bound in bounds if bound is not None)
-    verdict = target and (f"{target}: met" if result.met else f"{target}: **missed**")
-    return f"| {' | '.join([result.work, *cells, verdict])} |"
+    cells.append(target and _verdict(target, result.met))
+    if result.share:
+        slower = sorted(result.slower_peers.items(), key=lambda peer: -peer[1])
+        cells += _share(result.share), "; ".join(f"{n}: {_number(rate)}" for n, rate in slower)
+    return f"| {' | '.join([result.work, *cells])} |"
+
+
+def _verdict(target: str, met: bool) -> str:
+    return f"{target}: met" if met else f"{target}: **missed**"
+
+
+def _share(share: Share) -> str:
+    figure = statistics.median(share.samples)
+    text = f"{figure:.0%} of {share.limit}"
+    if share.at_least is None:
+        return text
+    return f"{text} ({_verdict(f'≥ {share.at_least:.0%}', figure >= share.at_least)})"
 
 
 def draw_chart(report: Report, path: Path) -> bool:

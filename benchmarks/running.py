@@ -12,7 +12,7 @@ from wasmllm.kernels.library import instruction_set
 from wasmllm.machine import usable_cores
 
 
-def run_section(name: str, rounds: int, file: Path) -> None:
+def run_section(name: str, rounds: int, file: Path, ik_llama: Path | None) -> None:
     """Results are saved as they come, so an interrupted run keeps what it measured."""
     section = importlib.import_module(f"benchmarks.sections.{name}")
     threads, started = usable_cores(), time.monotonic()
@@ -21,7 +21,7 @@ def run_section(name: str, rounds: int, file: Path) -> None:
     print(f"{name}: {report.title}", file=sys.stderr)
     file.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="wasmllm-bench-") as scratch:
-        for result in section.run(Bench(rounds, threads, Path(scratch), report.notes)):
+        for result in section.run(Bench(rounds, threads, Path(scratch), ik_llama, report.notes)):
             print(table_row(result), file=sys.stderr)
             report.results.append(result)
             report.save(file)

@@ -7,14 +7,14 @@ from typing import Any
 
 from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import Host, model, peak_bytes, serve, worker_of
-from benchmarks.inputs import Prompts, mixed_texts
+from benchmarks.inputs import Prompts, passages
 
 PEER = "transformers float32"
 
 
 def run(bench: Bench) -> Iterator[Result]:
     bench.notes.append('Both sides run behind HTTP and a guest; the peer has `quantize = "none"`.')
-    texts = mixed_texts(48)
+    texts = passages(48)
     for name in ("MPNet", "ModernBERT"):
         with serve(bench, _both(name)) as host:
             sides = (functools.partial(_rate, host, side, texts) for side in ("ours", "peer"))

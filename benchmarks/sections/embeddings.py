@@ -1,109 +1,99 @@
-"""Embeddings beside ONNX Runtime."""
+"""Embeddings beside the fastest peer."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 
 import numpy as np
-import onnxruntime
-import tokenizers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
-from benchmarks.harness import Bench, Result, seconds
+from benchmarks.harness import Bench, Result, items_a_second
 from benchmarks.host import model, serve, write_config
-from benchmarks.inputs import PROSE, mixed_texts, model_path
+from benchmarks.inputs import PROSE, model_path, passages, tokenizer
+from benchmarks.limits import Limits, embedding_cost
+from benchmarks.peers import onnx
+from benchmarks.peers.encoder import BATCH_SIZES, Encoder
+from benchmarks.peers.openvino import OpenVino
+from benchmarks.race import race
 from wasmllm.backends import open_backend
 from wasmllm.calls import Deadline
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.inference import EmbedRequest
 
 Embed = Callable[[Sequence[str]], NDArray[np.float32]]
+Peers = Mapping[str, Callable[[Sequence[str], int], float]]
+"""Each gives its rate for some texts, in batches of a size."""
 
-QUERY = "How do bees tell each other where the flowers are?"
-
-
-class Onnx:
-    """Tokenises, sorts by length, pads each batch and pools, all in the caller's process."""
-
-    def __init__(self, file: str, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Its threads spin while it works, and must not go on doing so in our turn.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self._tokenizer = tokenizers.Tokenizer.from_file(
-            str(model_path("MiniLM") / "tokenizer.json")
-        )
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(256)
-
-    def embed(self, texts: Sequence[str], batch_size: int) -> NDArray[np.float32]:
-        encoded = [self._tokenizer.encode(text).ids for text in texts]
-        order = sorted(range(len(texts)), key=lambda index: len(encoded[index]))
-        vectors = np.empty((len(texts), 384), np.float32)
-        for start in range(0, len(order), batch_size):
-            batch = order[start : start + batch_size]
-            ids = np.zeros((len(batch), len(encoded[batch[-1]])), np.int64)
-            for row, index in zip(ids, batch, strict=True):
-                row[: len(encoded[index])] = encoded[index]
-            mask = (ids > 0).astype(np.int64)
-            feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-            states = self._session.run(None, feed)[0]
-            vectors[batch] = (mask[:, None].astype(np.float32) @ states)[:, 0]
-        return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
-
-    def at_its_fastest(self, texts: Sequence[str]) -> Embed:
-        ways = [functools.partial(self.embed, batch_size=size) for size in (4, 8, 16, 32)]
-        return min(ways, key=lambda embed: seconds(lambda: embed(texts)))
+NAME, FLOAT32, INT8 = "MiniLM", "ONNX Runtime float32", "ONNX Runtime int8"
+QUERY = ["How do bees tell each other where the flowers are?"]
+SHORT, LONG = passages(256, 3, 24), passages(48, 250, 251)
 
 
 def run(bench: Bench) -> Iterator[Result]:
-    bench.notes.append(f"The peer is ONNX Runtime {onnxruntime.__version__}.")
-    texts, models = mixed_texts(192), {"MiniLM": model("MiniLM")}
-    peers = {
-        "ONNX Runtime float32": Onnx("model.onnx", bench.threads).at_its_fastest(texts),
-        "ONNX Runtime int8": Onnx("model_quantized.onnx", bench.threads).at_its_fastest(texts),
-    }
-    exact, quantized = peers.values()
+    plain, quantized = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
+        for file in ("model", "model_quantized")
+    )
+    vocabulary, openvino = str(model_path(NAME) / "tokenizer.json"), OpenVino(bench.threads)
+    exact, rough = (onnx.encoder(file, vocabulary, bench.threads) for file in (plain, quantized))
+    bench.notes.append(
+        f"The peers are ONNX Runtime {onnx.VERSION} and OpenVINO {openvino.version}."
+    )
+    with ExitStack() as stack:
+        peers = {FLOAT32: exact.rate, INT8: rough.rate}
+        for precision in openvino.precisions:
+            encoder = stack.enter_context(openvino.encoder(plain, vocabulary, precision))
+            peers[f"OpenVINO {precision}"] = encoder
+        compare, models = functools.partial(_compare, bench, Limits(bench)), {NAME: model(NAME)}
 
-    def compare(
-        work: str, ours: Embed, batch: Sequence[str], target: float | None
-    ) -> Iterator[Result]:
-        sides = (functools.partial(_rate, side, batch) for side in (ours, exact, quantized))
-        rates, *theirs = bench.take_turns(*sides)
-        for name, peer, at_least in zip(peers, theirs, (target, None), strict=True):
-            yield Result(
-                work, "texts/s", rates, peer, name, at_least=at_least, charted=bool(at_least)
-            )
+        with serve(bench, models) as host:
+            ours = functools.partial(host.embed, NAME)
+            yield compare(f"{len(SHORT)} short texts", ours, peers, SHORT, 1.4)
+            yield compare(f"{len(LONG)} texts of 256 tokens", ours, peers, LONG, 1.4)
+            yield from _cosines(ours, exact, rough)
+            yield compare("One short query", ours, peers, QUERY)
 
-    with serve(bench, models) as host:
-        ours = functools.partial(host.embed, "MiniLM")
-        yield from compare("192 texts of mixed lengths, MiniLM", ours, texts, 1.5)
-        yield from compare("One short query, MiniLM", ours, [QUERY], 1.0)
-        words = sorted(set(PROSE.split()))
-        for title, batch in (("the 192 texts", texts), (f"{len(words)} single words", words)):
-            reference = exact(batch)
-            mine, its = (
-                [float((side(batch) * reference).sum(axis=1).min())] for side in (ours, quantized)
-            )
-            work = f"Worst cosine to float32 of {title}"
-            yield Result(work, "", mine, its, "ONNX Runtime int8", "none", at_least=0.999)
+        with serve(bench, models, flags=["--max-instance-reuse-count=100000"]) as host:
+            ours = functools.partial(host.embed, NAME)
+            yield compare("One short query, on a reused instance", ours, peers, QUERY)
+            yield compare("… beside float32", ours, {FLOAT32: exact.rate}, QUERY, 1)
 
-    with serve(bench, models, flags=["--max-instance-reuse-count=100000"]) as host:
-        ours = functools.partial(host.embed, "MiniLM")
-        yield from compare("One short query, on a reused instance", ours, [QUERY], 1.0)
+        config = load_runtime_config(write_config(bench, models))
+        backend = stack.enter_context(closing(open_backend(config)))
 
-    with closing(open_backend(load_runtime_config(write_config(bench, models)))) as backend:
-
-        def direct(batch: Sequence[str]) -> NDArray[np.float32]:
-            request = EmbedRequest(model="MiniLM", tenant="benchmark", texts=tuple(batch))
+        def direct(texts: Sequence[str]) -> NDArray[np.float32]:
+            request = EmbedRequest(model=NAME, tenant="benchmark", texts=tuple(texts))
             return backend.submit(request).result(Deadline()).vectors
 
-        yield from compare("One short query, without HTTP and a guest", direct, [QUERY], None)
+        yield compare("One short query, without HTTP and a guest", direct, peers, QUERY)
 
 
-def _rate(embed: Embed, texts: Sequence[str]) -> float:
-    repeats = max(50 // len(texts), 1)
-    return len(texts) * repeats / seconds(lambda: [embed(texts) for _ in range(repeats)])
+def _compare(
+    bench: Bench,
+    limits: Limits,
+    work: str,
+    ours: Embed,
+    peers: Peers,
+    texts: Sequence[str],
+    target: float | None = None,
+) -> Result:
+    mine, fastest = functools.partial(items_a_second, ours, texts), {}
+    for name, peer in peers.items():
+        peer(texts[:8], 1)
+        ways = [functools.partial(peer, texts, size) for size in BATCH_SIZES if size <= len(texts)]
+        fastest[name] = max(ways, key=lambda way: way())
+    mine()
+    encoded = (tokenizer(NAME).encode_text(text, add_special_tokens=True) for text in texts)
+    cost = embedding_cost(NAME, [min(len(text.ids), 256) for text in encoded])
+    return race(bench, work, "texts/s", mine, fastest, limits.bound(cost), target)
+
+
+def _cosines(ours: Embed, exact: Encoder, rough: Encoder) -> Iterator[Result]:
+    words = sorted(set(PROSE.split()))
+    for title, texts in (("those texts", SHORT + LONG), (f"{len(words)} single words", words)):
+        reference = exact.embed(texts)
+        mine, its = (
+            [float((side(texts) * reference).sum(axis=1).min())] for side in (ours, rough.embed)
+        )
+        yield Result(f"Worst cosine to float32 of {title}", "", mine, its, INT8, "none", 0.999)

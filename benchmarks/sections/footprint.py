@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -92,7 +93,7 @@ def _sandbox_cost(bench: Bench) -> Result:
             return seconds(lambda: drain(backend.submit(request), Deadline()))
 
         # The difference is small beside the noise, so this takes three times the rounds.
-        longer = Bench(3 * bench.rounds, bench.threads, bench.scratch)
+        longer = replace(bench, rounds=3 * bench.rounds)
         ours, peer = longer.take_turns(
             lambda: host.generate("360M", prompts.take(16), 64).seconds, direct
         )

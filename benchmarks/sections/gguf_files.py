@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks.harness import Bench, Result
 from benchmarks.host import Host, peak_bytes, serve, worker_of
 from benchmarks.inputs import Prompts, model_path, prose_tokens
-from benchmarks.llama_peer import Llama, load_model, quantized_file, system_info
 from benchmarks.loss import Logits, measure_loss, native_logits
+from benchmarks.peers.llama import Llama, load_model, quantized_file, system_info
 from wasmllm.config.models import Precision
 from wasmllm.models import loading
 from wasmllm.models.generator import GeneratorModel

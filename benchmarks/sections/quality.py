@@ -1,46 +1,70 @@
 """What quantising loses, against transformers in float32."""
 
+import pydoc_data.topics
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Literal
 
 from benchmarks.harness import Bench, Result
-from benchmarks.inputs import model_path, prose_tokens
-from benchmarks.llama_peer import Llama, load_model
+from benchmarks.inputs import PROSE, model_path, prose_tokens, tokenizer
+from benchmarks.limits import weight_bytes
 from benchmarks.loss import measure_loss, native_logits, reference_logits
+from benchmarks.peers.llama import Llama, load_model, quantized_file
 from wasmllm.runners.native import Quantize
 
-Setting = tuple[Quantize, Literal["float16", "int8"]]
+Setting = tuple[Quantize, Literal["float16", "int8"], list[str]]
+"""Our weights and KV, and llama.cpp's types of weights to compare them with."""
+
+CALIBRATED = "Q4_K_M"
+"""It needs rows of whole multiples of 256, which the smaller models lack."""
 
 SETTINGS: dict[tuple[str, int], list[Setting]] = {
-    ("135M", 2048): [("int8", "float16"), ("int8", "int8"), ("int4", "float16")],
-    ("1.7B", 512): [("int4", "float16")],
+    ("135M", 2048): [
+        ("int8", "float16", ["Q8_0"]),
+        ("int8", "int8", ["Q8_0"]),
+        ("int4", "float16", ["Q4_0"]),
+    ],
+    ("1.7B", 512): [("int4", "float16", ["Q4_0", CALIBRATED])],
 }
-THEIRS = {"int8": "Q8_0", "int4": "Q4_0", "float16": "F16"}
+CACHES = {"int8": "Q8_0", "float16": "F16"}
 
 
 def run(bench: Bench) -> Iterator[Result]:
     for (name, length), settings in SETTINGS.items():
         path, tokens = model_path(name), prose_tokens(length)
         reference = reference_logits(path, tokens)
-        for quantize, cache in settings:
+        for quantize, cache, kinds in settings:
             logits = native_logits(path, tokens, quantize, cache, bench.threads)
             ours = measure_loss(logits, reference, tokens)
-            model = load_model(name, THEIRS[quantize])
-            with closing(
-                Llama(model, bench.threads, length=length, cache_type=THEIRS[cache])
-            ) as peer:
-                theirs = measure_loss(peer.logits(tokens), reference, tokens)
+            for kind in kinds:
+                calibration = _calibration(length) if kind == CALIBRATED else ()
+                model = load_model(name, kind, calibration)
+                peer = Llama(model, bench.threads, length=length, cache_type=CACHES[cache])
+                with closing(peer):
+                    theirs = measure_loss(peer.logits(tokens), reference, tokens)
 
-            work = f"{name} {quantize}, {cache} KV, {length:,} tokens"
-            peer_name = f"llama.cpp {THEIRS[quantize]}, {THEIRS[cache]} KV"
-            divergences = [ours.divergence], [theirs.divergence]
-            at_most = 1 if (name, quantize) == ("1.7B", "int4") else None
-            yield Result(f"{work}: mean KL", "nats", *divergences, peer_name, at_most=at_most)
-            for title, (mine, its) in {
-                "same top token": [100 * loss.same_top_token for loss in (ours, theirs)],
-                "rise in perplexity": [
-                    100 * (loss.perplexity_ratio - 1) for loss in (ours, theirs)
-                ],
-            }.items():
-                yield Result(f"… {title}", "%", [mine], [its], "llama.cpp", "none")
+                work = f"{name} {quantize}, {cache} KV, {length:,} tokens: mean KL"
+                with_matrix = " with an importance matrix" if calibration else ""
+                peer_name = f"llama.cpp {kind}{with_matrix}, {CACHES[cache]} KV"
+                divergences = [ours.divergence], [theirs.divergence]
+                at_most = 1 if (name, kind) == ("1.7B", "Q4_0") else None
+                yield Result(work, "nats", *divergences, peer_name, at_most=at_most)
+                both = ours, theirs
+                rows = {
+                    "same top token": ("%", [100 * loss.same_top_token for loss in both]),
+                    "rise in perplexity": (
+                        "%",
+                        [100 * loss.perplexity_ratio - 100 for loss in both],
+                    ),
+                }
+                if calibration:
+                    size = quantized_file(path, kind, calibration).stat().st_size
+                    rows["weights"] = "MB", [weight_bytes(name, 4) / 1e6, size / 1e6]
+                for title, (unit, (mine, its)) in rows.items():
+                    yield Result(f"… {title}", unit, [mine], [its], "llama.cpp", "none")
+
+
+def _calibration(measured: int) -> tuple[int, ...]:
+    """4,096 tokens: the prose after those that are measured, then Python's manual."""
+    text = PROSE + pydoc_data.topics.topics["specialnames"]
+    return tuple(tokenizer("135M").encode(text)[measured : measured + 4096])

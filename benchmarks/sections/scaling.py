@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import Host, model, peak_bytes, serve, worker_of
-from benchmarks.inputs import Prompts, mixed_texts, model_path
+from benchmarks.inputs import Prompts, model_path, passages
 from wasmllm.store.directory import read_directory
 
 USUAL_PROMPT = 200
@@ -23,7 +23,7 @@ def run(bench: Bench) -> Iterator[Result]:
         return host.generate_together("135M", [prompts.take(8) for _ in range(4 * times)], 16)
 
     def texts(host: Host, times: int) -> object:
-        return host.embed("MiniLM", mixed_texts(50 * times))
+        return host.embed("MiniLM", passages(50 * times))
 
     with serve(bench, {}):
         pass  # The first host compiles the guest, which would hide the peaks of the work.

@@ -12,7 +12,7 @@ from dataclasses import replace
 from benchmarks import greed
 from benchmarks.harness import Bench, Result, seconds
 from benchmarks.host import WASMLLM, Host, model, running, serve, write_config
-from benchmarks.inputs import Prompts, mixed_texts, tokenizer
+from benchmarks.inputs import Prompts, passages, tokenizer
 
 MODEL = "135M"
 BATCH = 16
@@ -74,7 +74,7 @@ def _weights(bench: Bench, heavy: Host, light: Host) -> Result:
 
 def _two_models(bench: Bench, host: Host, prompts: Prompts) -> Result:
     """Each model's rate beside the other, as a share of its rate alone; taking turns sums to 1."""
-    texts = mixed_texts(48)
+    texts = passages(48)
     works: list[Callable[[], object]] = [
         lambda: host.generate(MODEL, prompts.take(2), 48),
         lambda: host.embed("MiniLM", texts),

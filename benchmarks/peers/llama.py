@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from numpy.typing import NDArray
 
 from benchmarks.gguf_file import write_gguf
 from benchmarks.harness import seconds
-from benchmarks.inputs import model_path
+from benchmarks.inputs import model_path, prose_tokens
+from benchmarks.peers import Work
+from benchmarks.peers.importance import measure_importance
 from wasmllm.machine import cache_directory
 from wasmllm.store.directory import read_directory
 
-_MAX_BATCH = 2560
+_MAX_BATCH = 8192
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -34,10 +38,10 @@ def system_info() -> str:
 
 
 @functools.cache
-def load_model(name: str, quantization: str) -> Any:
+def load_model(name: str, quantization: str, calibration: tuple[int, ...] = ()) -> Any:
     llama_cpp.llama_log_set(_discard, None)
     llama_cpp.llama_backend_init()
-    file = quantized_file(model_path(name), quantization)
+    file = quantized_file(model_path(name), quantization, calibration)
     model = llama_cpp.llama_model_load_from_file(
         bytes(file), llama_cpp.llama_model_default_params()
     )
@@ -55,7 +59,7 @@ class Llama:
         threads: int,
         *,
         streams: int = 1,
-        length: int = _MAX_BATCH,
+        length: int,
         flash_attention: bool = True,
         unified_cache: bool = False,
         cache_type: str = "F16",
@@ -115,15 +119,62 @@ class Llama:
         return seconds(decode)
 
 
-def quantized_file(source: Path, quantization: str) -> Path:
+@contextmanager
+def ready(
+    name: str, quantization: str, threads: int, work: Work, paths: tuple[bool, bool] | None = None
+) -> Iterator[Callable[[], float]]:
+    prompt, answer = prose_tokens(work.prompt), prose_tokens(work.steps, work.prompt)
+    flash, unified = paths or _fastest_paths(replace(work, steps=min(work.steps, 8)), threads)
+    llama = Llama(
+        load_model(name, quantization),
+        threads,
+        streams=work.streams,
+        length=work.prompt + work.steps + 1,
+        flash_attention=flash,
+        unified_cache=unified,
+    )
+
+    def rate() -> float:
+        first = 0 if work.kind == "decode" else llama.prefill(prompt, work.streams)
+        return work.rate(first, llama.decode(answer, work.prompt, work.streams))
+
+    with closing(llama):
+        llama.prefill(prompt if work.kind == "decode" else prompt[:2], work.streams)
+        yield rate
+
+
+@functools.cache
+def _fastest_paths(work: Work, threads: int) -> tuple[bool, bool]:
+    """Whether such work is faster with flash attention, and with a unified cache."""
+    tries = 1 if work.kind == "prefill" and work.prompt > 256 else 3
+
+    def rate(paths: tuple[bool, bool]) -> float:
+        with ready("135M", "Q8_0", threads, work, paths) as sample:
+            return max(sample() for _ in range(tries))
+
+    caches = (False, True) if work.streams > 1 else (False,)
+    return max(((flash, unified) for flash in (True, False) for unified in caches), key=rate)
+
+
+def quantized_file(source: Path, quantization: str, calibration: tuple[int, ...] = ()) -> Path:
+    """Given `calibration` tokens, it is made with their importance matrix."""
     cache = cache_directory("benchmark-peers")
-    file = cache / f"{source.name}-{quantization}-{llama_cpp.__version__}.gguf"
+    kind = f"{quantization}-{hash(calibration):x}" if calibration else quantization
+    file = cache / f"{source.name}-{kind}-{llama_cpp.__version__}.gguf"
     if not file.exists():
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, "quantized.gguf")
             write_gguf(read_directory(source), plain)
             settings = llama_cpp.llama_model_quantize_default_params()
             settings.ftype = gguf.LlamaFileType[f"MOSTLY_{quantization}"]
+            if calibration:
+                importance = measure_importance(source, calibration)
+                entry = llama_cpp.llama_model_imatrix_data
+                entries = [
+                    entry(name.encode(), np.ctypeslib.as_ctypes(means), len(means))
+                    for name, means in importance.items()
+                ]
+                settings.imatrix = (entry * (len(entries) + 1))(*entries)  # It ends in a null.
             if llama_cpp.llama_model_quantize(
                 bytes(plain), bytes(quantized), ctypes.byref(settings)
             ):
