@@ -28,7 +28,7 @@ struct query {
 struct share {
     _Alignas(LINE) float scores[SEGMENT];
     int16_t weights[SEGMENT];
-    float shrink, unit;
+    float peak, shrink, unit;
 };
 
 /* `count` pages of one cached head, from position `start`, and the page of keys after them. */
@@ -86,9 +86,9 @@ INLINE void score(const struct segment *segment, const struct query *queries, st
 
 #define INDEX(lane, first) ((first) + lane)
 
-/* Turns scores into weights. Those sum to MAX_LENGTH, so their products with values fit too. */
-static void soften(const struct segment *segment, struct query *query, struct share *share,
-                   int pages) {
+/* Adds the biases, hides what is not seen, and finds the highest score so far. */
+INLINE void find_peak(const struct segment *segment, const struct query *query, struct share *share,
+                      int pages) {
     float *scores = share->scores;
     int length = pages * PAGE, first = query->first - segment->start;
     int end = query->end - segment->start;
@@ -104,8 +104,12 @@ static void soften(const struct segment *segment, struct query *query, struct sh
     floats peaks[2] = {splat(query->peak), load(scores + length - LANES)};
     for (int i = 0; i + LANES < length; i += 2 * LANES)
         UNROLLED (int v = 0; v < 2; v++) peaks[v] = maximum(peaks[v], load(scores + i + v * LANES));
-    float peak = maximum_of(maximum(peaks[0], peaks[1]));
+    share->peak = maximum_of(maximum(peaks[0], peaks[1]));
+}
 
+INLINE void exponentiate(const struct segment *segment, struct query *query, struct share *share,
+                         int pages) {
+    float *scores = share->scores, peak = share->peak;
     floats totals = {0}, sizes = {0};
     for (int page = 0; page < pages; page++) {
         const float *scales = page_scales(segment->cache, segment->values[page]);
@@ -119,13 +123,22 @@ static void soften(const struct segment *segment, struct query *query, struct sh
         }
     }
     share->unit = sum_of(sizes) * (1 / MAX_LENGTH) + 1e-36f;
-    float inverse = 1.0f / share->unit;
-    for (int i = 0; i < length; i += LANES)
-        store_shorts(share->weights + i, load(scores + i) * inverse);
-
     share->shrink = decay(splat(query->peak - peak))[0];
     query->total = query->total * share->shrink + sum_of(totals);
     query->peak = peak;
+}
+
+/* Turns scores into weights. Those sum to MAX_LENGTH, so their products with values fit too.
+ * Each stage ends in a long wait, which the next query's fills. */
+static void soften(const struct segment *segment, struct query *queries, struct share *shares,
+                   int count, int pages) {
+    for (int i = 0; i < count; i++) find_peak(segment, queries + i, shares + i, pages);
+    for (int i = 0; i < count; i++) exponentiate(segment, queries + i, shares + i, pages);
+    for (struct share *share = shares; share < shares + count; share++) {
+        float inverse = 1.0f / share->unit;
+        for (int i = 0; i < pages * PAGE; i += LANES)
+            store_shorts(share->weights + i, load(share->scores + i) * inverse);
+    }
 }
 
 INLINE void mix(const struct segment *segment, struct query *queries, const struct share *shares,
@@ -166,7 +179,7 @@ static void attend_tile(const struct segment *segment, struct query *queries, in
 #define PRODUCT score
     EACH_COUNT(CASE);
 #undef PRODUCT
-    for (int i = 0; i < count; i++) soften(segment, queries + i, shares + i, pages);
+    soften(segment, queries, shares, count, pages);
 #define PRODUCT mix
     EACH_COUNT(CASE);
 #undef PRODUCT
@@ -195,14 +208,13 @@ static void attend_queries(const struct cache *cache, int head, const int32_t *i
     }
 }
 
-INLINE void begin_query(struct query *query, const struct task *task, int index, int head) {
+/* Returns its vector, which is yet to be quantised. */
+INLINE const float *begin_query(struct query *query, const struct task *task, int index, int head) {
     const struct attend *attend = task->arguments;
     const struct row *row = &task->rows[index];
     int size = attend->cache.head_size, position = row->keys[POSITION];
     const float *projections = attend->projections + (size_t)row->keys[BATCH_INDEX] * attend->width;
     prefetch_bytes((uintptr_t)(projections + 8 * attend->width + head * size), 4 * size);
-    float scale = quantize_vector(query->numbers, projections + head * size, size, 16);
-    query->scale = scale * attend->scale * LOG2_E;
     for (int i = 0; i < size; i += TILE_STRIPS * PAGE)
         UNROLLED (int v = 0; v < TILE_VECTORS; v++) store(query->results + i + v * LANES, splat(0));
     query->peak = -1e30f;
@@ -214,6 +226,17 @@ INLINE void begin_query(struct query *query, const struct task *task, int index,
     query->biases = attend->biases ? attend->biases + centre - position : NULL;
     query->output = attend->output + (size_t)index * attend->output_width + head * size;
     prefetch_bytes((uintptr_t)query->output, 4 * size);
+    return projections + head * size;
+}
+
+INLINE void quantize_queries(const struct attend *attend, struct query *queries,
+                             const float *const vectors[], int count) {
+    int size = attend->cache.head_size;
+    floats scales = vector_scales(vectors, count, size, 16), inverses = 1.0f / scales;
+    for (int i = 0; i < count; i++) {
+        quantize_vector(queries[i].numbers, vectors[i], size, inverses[i]);
+        queries[i].scale = scales[i] * attend->scale * LOG2_E;
+    }
 }
 
 /* A unit is one query. They are ordered by cached head, then row, so neighbours share keys. */
@@ -222,6 +245,7 @@ static void attend_units(const void *argument, int begin, int end) {
     const struct attend *attend = task->arguments;
     int group = attend->query_heads / attend->cache.heads;
     struct query queries[QUERY_GROUP];
+    const float *vectors[QUERY_GROUP];
 
     int member = begin % group, index = begin / group % task->row_count;
     int head = begin / group / task->row_count;
@@ -230,11 +254,13 @@ static void attend_units(const void *argument, int begin, int end) {
         int count = 0, cached_head = head;
         for (; count < QUERY_GROUP && unit < end; count++, unit++) {
             if (head != cached_head || task->rows[index].pages != pages) break;
-            begin_query(queries + count, task, index, head * group + member);
+            vectors[count] = begin_query(queries + count, task, index, head * group + member);
             if (++member < group) continue;
             member = 0;
             if (++index == task->row_count) index = 0, head++;
         }
+        for (int done = 0; done < count; done += LANES)
+            quantize_queries(attend, queries + done, vectors + done, MIN(LANES, count - done));
         attend_queries(&attend->cache, cached_head, pages, queries, count);
     }
 }

@@ -18,9 +18,9 @@ INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
 }
 
 /* Sums wrap on the way, and the offset with them; only the final sum has to fit. */
-INLINE int32_t block_offset(floats first, floats second, int zero_point) {
-    int low = -zero_point * (int)sum_of(first), high = -zero_point * (int)sum_of(second);
-    return (int32_t)((uint16_t)low | (uint32_t)high << 16);
+INLINE integers block_offsets(floats first, floats second, int zero_point) {
+    words low = (words)to_integers(first * -(float)zero_point);
+    return (integers)((low & 0xffff) | (words)to_integers(second * -(float)zero_point) << 16);
 }
 
 INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) {

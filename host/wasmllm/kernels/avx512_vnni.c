@@ -39,8 +39,8 @@ INLINE integers add_quad_products(integers sums, words weights, int32_t quad) {
 
 /* A dot product that starts from the bits of ROUNDER ends as those of ROUNDER plus itself. So it
  * needs no conversion, and the multiplication by its step takes ROUNDER away again. */
-INLINE int32_t block_offset(floats first, floats second, int zero_point) {
-    return ((integers)splat(ROUNDER - zero_point * sum_of(first + second)))[0];
+INLINE integers block_offsets(floats first, floats second, int zero_point) {
+    return (integers)(ROUNDER - (float)zero_point * (first + second));
 }
 
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {

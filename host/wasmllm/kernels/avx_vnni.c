@@ -14,8 +14,8 @@ INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
     return (integers)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)pairs, factors);
 }
 
-INLINE int32_t block_offset(floats first, floats second, int zero_point) {
-    return -zero_point * (int)sum_of(first + second);
+INLINE integers block_offsets(floats first, floats second, int zero_point) {
+    return -zero_point * to_integers(first + second);
 }
 
 INLINE __m256i add_products(__m256i dots, __m256i weights, __m256i activations) {

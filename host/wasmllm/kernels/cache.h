@@ -29,11 +29,9 @@ INLINE void position_head(float *restrict x, int size, const float *norm, float 
     }
 }
 
-INLINE void store_head(const struct cache *cache, uint8_t *page, int slot, const float *head,
-                       bool is_key, int bits) {
-    int16_t numbers[MAX_HEAD_SIZE];
-    page_scales(cache, page)[slot] = quantize_vector(numbers, head, cache->head_size, bits);
-    for (int strip = 0; strip < cache->head_size; strip += PAGE) {
+INLINE void store_head(uint8_t *page, int slot, const int16_t *numbers, int size, bool is_key,
+                       int bits) {
+    for (int strip = 0; strip < size; strip += PAGE) {
         int first = strip * PAGE + (is_key ? 2 * slot : slot / 2 * 2 * PAGE + slot % 2);
         UNROLLED (int i = 0; i < PAGE; i++) {
             int at = first + (is_key ? i / 2 * 2 * PAGE + i % 2 : 2 * i);
@@ -44,30 +42,50 @@ INLINE void store_head(const struct cache *cache, uint8_t *page, int slot, const
     }
 }
 
+/* One head's keys or values, for up to LANES rows. They mostly share a page. */
+INLINE void store_heads(const struct task *task, int first, int count, int head, bool is_key,
+                        int bits) {
+    const struct remember *remember = task->arguments;
+    const struct cache cache = remember->cache;
+    int size = cache.head_size, place = remember->query_heads + (is_key ? 0 : cache.heads) + head;
+    const float *sources[LANES];
+    for (int i = 0; i < count; i++) {
+        sources[i] = remember->projections + (size_t)(first + i) * remember->width + place * size;
+        prefetch_bytes((uintptr_t)(sources[i] + size), 4 * size);
+    }
+    floats scales = vector_scales(sources, count, size, bits), inverses = 1.0f / scales;
+    int16_t numbers[LANES][MAX_HEAD_SIZE];
+    for (int i = 0; i < count; i++) quantize_vector(numbers[i], sources[i], size, inverses[i]);
+    for (int i = 0; i < count; i++) {
+        const struct row *row = task->rows + first + i;
+        int slot = row->keys[POSITION] % PAGE, id = row->pages[row->keys[POSITION] / PAGE];
+        uint8_t *page = page_of(&cache, is_key ? cache.keys : cache.values, head, id);
+        page_scales(&cache, page)[slot] = scales[i];
+        store_head(page, slot, numbers[i], size, is_key, bits);
+    }
+}
+
+static void position_row(const struct remember *remember, int row) {
+    int size = remember->cache.head_size, rotated = remember->rotated;
+    for (int head = 0; head < remember->query_heads + remember->cache.heads; head++) {
+        float *x = remember->projections + (size_t)row * remember->width + head * size;
+        const float *norm = head < remember->query_heads ? remember->query_norm : remember->key_norm;
+        position_head(x, size, norm, remember->epsilon,
+                      rotated ? remember->angles + row * rotated : NULL, rotated);
+    }
+}
+
 static void remember_rows(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct remember *remember = task->arguments;
-    const struct cache cache = remember->cache;
-    int size = cache.head_size, rotated = remember->rotated;
-    bool moves_queries = rotated || remember->query_norm;
-    for (int row = begin; row < end; row++) {
-        for (int head = moves_queries ? -remember->query_heads : 0; head < cache.heads; head++) {
-            float *x = remember->projections + (size_t)row * remember->width +
-                       (remember->query_heads + head) * size;
-            prefetch_bytes((uintptr_t)(x + remember->width), 4 * size);
-            prefetch_bytes((uintptr_t)(x + remember->width + cache.heads * size), 4 * size);
-            position_head(x, size, head < 0 ? remember->query_norm : remember->key_norm,
-                          remember->epsilon, rotated ? remember->angles + row * rotated : NULL,
-                          rotated);
-            if (head < 0) continue;
-            int position = task->rows[row].keys[POSITION];
-            int page = task->rows[row].pages[position / PAGE], slot = position % PAGE;
-            UNROLLED (int is_key = 0; is_key < 2; is_key++) {
-                uint8_t *target = page_of(&cache, is_key ? cache.keys : cache.values, head, page);
-                const float *source = is_key ? x : x + cache.heads * size;
-                if (cache.bits == 8) store_head(&cache, target, slot, source, is_key, 8);
-                else store_head(&cache, target, slot, source, is_key, 16);
+    for (int first = begin; first < end; first += LANES) {
+        int count = MIN(LANES, end - first);
+        if (remember->rotated || remember->query_norm || remember->key_norm)
+            for (int row = first; row < first + count; row++) position_row(remember, row);
+        UNROLLED (int is_key = 0; is_key < 2; is_key++)
+            for (int head = 0; head < remember->cache.heads; head++) {
+                if (remember->cache.bits == 8) store_heads(task, first, count, head, is_key, 8);
+                else store_heads(task, first, count, head, is_key, 16);
             }
-        }
     }
 }

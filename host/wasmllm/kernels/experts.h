@@ -53,6 +53,8 @@ static void route_rows(const void *argument, int begin, int end) {
 static void dispatch_units(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct dispatch *dispatch = task->arguments;
+    struct outlet outlet;
+    open_outlet(&outlet);
     for (int unit = begin; unit < end; unit++) {
         const struct choice choice = dispatch->choices[unit];
         const struct output output = dispatch->outputs[choice.expert];
@@ -60,9 +62,10 @@ static void dispatch_units(const void *argument, int begin, int end) {
         for (int column = 0; column < output.width / BLOCK; column++) {
             floats x[BLOCK_VECTORS];
             load_block(x, input + column * BLOCK);
-            emit(task, &output, choice.place, column, x);
+            emit(&outlet, task, &output, choice.place, column, x);
         }
     }
+    flush(&outlet);
 }
 
 /* A unit is one block of output columns for one group. */
@@ -90,6 +93,8 @@ static void consult_units(const void *argument, int begin, int end) {
 static void combine_rows(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct combine combine = *(const struct combine *)task->arguments;
+    struct outlet outlet;
+    open_outlet(&outlet);
     for (int row = begin; row < end; row++) {
         const struct choice *choices = combine.choices + (size_t)row * combine.chosen;
         for (int column = 0; column < combine.width / BLOCK; column++) {
@@ -101,7 +106,8 @@ static void combine_rows(const void *argument, int begin, int end) {
                                         splat(next->share), x[i]);
             }
             if (combine.accumulate) add_output(x, &combine.output, row, column);
-            emit(task, &combine.output, row, column, x);
+            emit(&outlet, task, &combine.output, row, column, x);
         }
     }
+    flush(&outlet);
 }

@@ -89,7 +89,8 @@ static void reduce_units(const void *argument, int begin, int end) {
 INLINE void narrow(const struct task *task, int row, const float *source) {
     const struct low_rank *term = term_of(task, row);
     float *reduced = reduced_row(task, row);
-    float scale = quantize_vector((int16_t *)reduced, source, term->rank, 16);
+    float scale = vector_scales(&(const float *){source}, 1, term->rank, 16)[0];
+    quantize_vector((int16_t *)reduced, source, term->rank, 1.0f / scale);
     reduced[task->rank - 1] = scale * term->scale;
 }
 

@@ -3,6 +3,7 @@
 
 #include "kept.h"
 #include "low_rank.h"
+#include "output.h"
 
 /* In each plane. Any further gets in the way of the processor's own prefetcher. */
 enum { STREAM_AHEAD_BYTES = 256 };
@@ -133,8 +134,8 @@ INLINE void scale_panel(const struct multiply *multiply, int panel, float *sums,
     }
 }
 
-INLINE void finish_columns(const struct task *task, int first_row, int rows, int column,
-                           panel_sums *sums) {
+INLINE void finish_columns(struct outlet *outlet, const struct task *task, int first_row, int rows,
+                           int column, panel_sums *sums) {
     const struct multiply *multiply = task->arguments;
     const struct output output = multiply->output;
     for (int row = 0; row < rows; row++) {
@@ -146,7 +147,7 @@ INLINE void finish_columns(const struct task *task, int first_row, int rows, int
             if (multiply->gated) x[i] *= load(&sums[PAIR + panel][at]);
             if (multiply->accumulate) x[i] += load(output.floats + first + i * LANES);
         }
-        emit(task, &output, first_row + row, column, x);
+        emit(outlet, task, &output, first_row + row, column, x);
     }
 }
 
@@ -160,6 +161,8 @@ static void multiply_units(const void *argument, int begin, int end) {
     int group = DIVIDE_UP(task->row_count, DIVIDE_UP(task->row_count, ROW_GROUP) * TILE_ROWS);
     group *= TILE_ROWS;
     _Alignas(LINE) panel_sums sums[2 * PAIR];
+    struct outlet outlet;
+    open_outlet(&outlet);
 
     for (int unit = begin; unit < end; unit++) {
         int column = unit % columns, first_row = unit / columns * group;
@@ -175,6 +178,7 @@ static void multiply_units(const void *argument, int begin, int end) {
             add_low_rank(task, (column * panels + i) / PAIR, first_row, rows, (float *)(sums + i));
         for (int i = 0; multiply->activation && i < PAIR; i++)
             activate(sums[i], rows * PANEL, multiply->activation);
-        finish_columns(task, first_row, rows, column, sums);
+        finish_columns(&outlet, task, first_row, rows, column, sums);
     }
+    flush(&outlet);
 }

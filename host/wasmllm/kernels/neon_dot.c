@@ -41,8 +41,8 @@ INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
 }
 
 /* The instruction multiplies signed bytes. Flipping the top bit makes 8-bit weights so. */
-INLINE int32_t block_offset(floats first, floats second, int zero_point) {
-    return zero_point == 128 ? 0 : -zero_point * (int)sum_of(first + second);
+INLINE integers block_offsets(floats first, floats second, int zero_point) {
+    return (zero_point == 128 ? 0 : -zero_point) * to_integers(first + second);
 }
 
 INLINE int8x16_t load_weights(const uint8_t *part, int quad, int bits) {

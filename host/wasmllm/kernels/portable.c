@@ -33,8 +33,8 @@ INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair) {
                       (words)((pairs >> 16) * (pair >> 16)));
 }
 
-INLINE int32_t block_offset(floats first, floats second, int zero_point) {
-    return -zero_point * (int)sum_of(first + second);
+INLINE integers block_offsets(floats first, floats second, int zero_point) {
+    return -zero_point * to_integers(first + second);
 }
 
 INLINE void multiply_tile(struct tile tile, int rows, int bits) {

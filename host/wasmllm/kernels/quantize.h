@@ -23,8 +23,8 @@
 
 enum { HALF_VECTORS = BLOCK_VECTORS / 2, QUARTER = BLOCK_VECTORS / 4 };
 
-/* The `offset` of a block whose halves have the sums of these lanes. */
-INLINE int32_t block_offset(floats first, floats second, int zero_point);
+/* In each lane, the `offset` of a block whose halves have these sums. */
+INLINE integers block_offsets(floats first, floats second, int zero_point);
 
 INLINE int zero_point(int bits) { return 1 << (bits - 1); }
 
@@ -66,13 +66,14 @@ INLINE floats magnitudes(const floats x[BLOCK_VECTORS]) {
     return largest;
 }
 
+INLINE floats squares(const floats half[HALF_VECTORS]) {
+    floats sums = {0};
+    UNROLLED (int i = 0; i < HALF_VECTORS; i++) sums = multiply_add(half[i], half[i], sums);
+    return sums;
+}
+
 INLINE float longer_half(const floats x[BLOCK_VECTORS]) {
-    floats first = {0}, second = {0};
-    UNROLLED (int i = 0; i < HALF_VECTORS; i++) {
-        first = multiply_add(x[i], x[i], first);
-        second = multiply_add(x[i + HALF_VECTORS], x[i + HALF_VECTORS], second);
-    }
-    float a = sum_of(first), b = sum_of(second);
+    float a = sum_of(squares(x)), b = sum_of(squares(x + HALF_VECTORS));
     return sqrtf(MAX(a, b));
 }
 
@@ -91,28 +92,47 @@ INLINE void store_block_bytes(void *target, const floats x[BLOCK_VECTORS]) {
     }
 }
 
-/* `x` has been rotated. What rounding loses is left in it. */
-INLINE void quantize_activations(struct block *block, floats x[BLOCK_VECTORS], int weight_bits) {
-    /* AVX2 adds the products of two neighbours with saturation, so their sum is bounded too. */
-    floats largest = magnitudes(x);
-    UNROLLED (int i = 0; i < (NARROW_SUMS ? QUARTER : 0); i++) {
-        largest = maximum(largest, absolute(x[i] + x[i + QUARTER]));
-        largest = maximum(largest, absolute(x[i + 2 * QUARTER] + x[i + 3 * QUARTER]));
+/* Up to LANES blocks, which have been rotated. What rounding loses is left in them. */
+INLINE void quantize_activations(struct block *const blocks[], floats x[][BLOCK_VECTORS], int count,
+                                 int weight_bits) {
+    floats largest[LANES], halves[2][LANES];
+    for (int at = 0; at < LANES; at++) {
+        const floats *y = x[MIN(at, count - 1)];
+        largest[at] = magnitudes(y);
+        if (!NARROW_SUMS) continue;
+        /* AVX2 adds the products of two neighbours with saturation, so their sum is bounded too. */
+        UNROLLED (int i = 0; i < QUARTER; i++) {
+            floats pairs[2] = {y[i] + y[i + QUARTER], y[i + 2 * QUARTER] + y[i + 3 * QUARTER]};
+            largest[at] = maximum(largest[at], maximum(absolute(pairs[0]), absolute(pairs[1])));
+        }
+        halves[0][at] = squares(y), halves[1][at] = squares(y + HALF_VECTORS);
     }
-    float by_size = maximum_of(largest) * (1.0f / 127) + 1e-20f;
-    float by_length = longer_half(x) * (1.0f / (MAX_ACTIVATION_LENGTH - ROUNDING_LENGTH));
-    /* What is not finite has spread over the block, and stays in its scale. */
-    block->scale = NARROW_SUMS ? MAX(by_size, by_length) : by_size;
+    /* What is not finite has spread over its block, and stays in its scale. */
+    floats scales = maxima_of(largest) * (1.0f / 127) + 1e-20f;
+    if (NARROW_SUMS) {
+        floats lengths = square_roots(maximum(sums_of(halves[0]), sums_of(halves[1])));
+        scales = maximum(scales, lengths * (1.0f / (MAX_ACTIVATION_LENGTH - ROUNDING_LENGTH)));
+    }
 
-    floats inverse = splat(1.0f / block->scale), rounded[BLOCK_VECTORS], halves[2] = {0};
-    UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
-        rounded[i] = nearest(x[i] * inverse);
-        halves[i / HALF_VECTORS] += rounded[i];
-        x[i] = multiply_add(rounded[i], splat(-block->scale), x[i]);
+    floats inverses = 1.0f / scales;
+    for (int at = 0; at < count; at++) {
+        floats rounded[BLOCK_VECTORS], sums[2] = {0};
+        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) {
+            rounded[i] = nearest(x[at][i] * inverses[at]);
+            sums[i / HALF_VECTORS] += rounded[i];
+            x[at][i] = multiply_add(rounded[i], splat(-scales[at]), x[at][i]);
+        }
+        halves[0][at] = NARROW_SUMS ? sums[0] : sums[0] + sums[1];
+        if (NARROW_SUMS) halves[1][at] = sums[1];
+        store_block_bytes(blocks[at]->values, rounded);
     }
-    store_block_bytes(block->values, rounded);
-    bool finite = block->scale < INFINITY; /* If not, the scale spoils the result anyway. */
-    block->offset = finite ? block_offset(halves[0], halves[1], zero_point(weight_bits)) : 0;
+    for (int at = count; at < LANES; at++) halves[0][at] = splat(0);
+    integers finite = scales < INFINITY; /* If not, the scale spoils the result anyway. */
+    floats second = NARROW_SUMS ? where(finite, sums_of(halves[1])) : splat(0);
+    integers offsets =
+        block_offsets(where(finite, sums_of(halves[0])), second, zero_point(weight_bits));
+    for (int at = 0; at < count; at++)
+        blocks[at]->scale = scales[at], blocks[at]->offset = offsets[at];
 }
 
 /* For kept weights, which cannot be rotated: in order, with each half's sum in `offset`. */
@@ -136,49 +156,31 @@ INLINE void quantize_plainly(struct block *block, floats x[BLOCK_VECTORS]) {
 /* No two vectors of this length have a product beyond 32 bits, even after rounding. */
 #define MAX_LENGTH 32767.0f
 
-/* As whole numbers, and zeros up to a multiple of PAGE, which only a head may lack. Returns their
- * scale: with 16 bits that bounds the length, and with 8 the largest value. */
-INLINE float quantize_vector(int16_t *target, const float *source, int size, int bits) {
-    int padded = DIVIDE_UP(size, PAGE) * PAGE;
-    float copy[MAX_HEAD_SIZE];
-    if (size < padded) {
-        memset(copy + padded - PAGE, 0, PAGE * sizeof(float));
-        source = memcpy(copy, source, size * sizeof(float));
-    }
-    floats sizes = {0};
-    for (int i = 0; i < padded; i += LANES) {
-        floats x = load(source + i);
-        sizes = bits == 8 ? maximum(sizes, absolute(x)) : multiply_add(x, x, sizes);
-    }
-    float scale = bits == 8 ? maximum_of(sizes) / 127 : sqrtf(sum_of(sizes)) / MAX_LENGTH;
-    scale += 1e-15f;
-    float inverse = 1.0f / scale;
-    for (int i = 0; i < padded; i += LANES) store_shorts(target + i, load(source + i) * inverse);
-    return scale;
+/* With zeros past a vector's end, which only a head may have within PAGE values. */
+INLINE floats load_padded(const float *source, int at, int size) {
+    if (at + LANES <= size) return load(source + at);
+    float padded[LANES] = {0};
+    for (int i = at; i < size; i++) padded[i - at] = source[i];
+    return load(padded);
 }
 
-/* Writes block `column` of a row of an operation's output. */
-INLINE void emit(const struct task *task, const struct output *output, int row, int column,
-                 floats x[BLOCK_VECTORS]) {
-    if (output->floats) {
-        float *target = output->floats + (size_t)row * output->width + column * BLOCK;
-        int count = output->width - column * BLOCK;
-        float last[BLOCK], *whole = count < BLOCK ? last : target;
-        UNROLLED (int i = 0; i < BLOCK_VECTORS; i++) store(whole + i * LANES, x[i]);
-        if (count < BLOCK) memcpy(target, last, count * sizeof(float));
-    }
-    if (output->blocks) {
-        size_t index = (size_t)row * (output->width / BLOCK) + column;
-        if (output->balance) {
-            UNROLLED (int i = 0; i < BLOCK_VECTORS; i++)
-                x[i] *= load(output->balance + column * BLOCK + i * LANES);
-            rotate(x);
+/* For up to LANES vectors. With 16 bits a scale bounds the length, and with 8 the largest value. */
+INLINE floats vector_scales(const float *const sources[], int count, int size, int bits) {
+    floats sizes[LANES];
+    for (int at = 0; at < LANES; at++) {
+        floats found = {0};
+        for (int i = 0; at < count && i < size; i += LANES) {
+            floats x = load_padded(sources[at], i, size);
+            found = bits == 8 ? maximum(found, absolute(x)) : multiply_add(x, x, found);
         }
-        int terms = output->remainders && task->rows[row].is_short ? 2 : 1;
-        for (int i = 0; i < terms; i++) {
-            struct block *block = (i ? output->remainders : output->blocks) + index;
-            if (output->balance) quantize_activations(block, x, output->bits);
-            else quantize_plainly(block, x);
-        }
+        sizes[at] = found;
     }
+    floats scales = bits == 8 ? maxima_of(sizes) / 127 : square_roots(sums_of(sizes)) / MAX_LENGTH;
+    return scales + 1e-15f;
+}
+
+/* As whole numbers, and zeros up to a multiple of PAGE. */
+INLINE void quantize_vector(int16_t *target, const float *source, int size, float inverse_scale) {
+    for (int i = 0; i < DIVIDE_UP(size, PAGE) * PAGE; i += LANES)
+        store_shorts(target + i, load_padded(source, i, size) * inverse_scale);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kept.h"
+#include "output.h"
 
 INLINE floats load_number(const void *table, size_t index, enum number_format format) {
     if (format == FLOAT32) return load((const float *)table + index);
@@ -80,6 +81,8 @@ static void normalize_rows(const void *argument, int begin, int end) {
     const struct task *task = argument;
     const struct normalize normalize = *(const struct normalize *)task->arguments;
     int columns = DIVIDE_UP(normalize.size, BLOCK);
+    struct outlet outlet;
+    open_outlet(&outlet);
     for (int row = begin; row < end; row++) {
         const float *input = normalize.input + (size_t)row * columns * BLOCK;
         float mean = normalize.norm == LAYER_NORM ? moment(input, normalize.size, 0, false) : 0;
@@ -94,9 +97,10 @@ static void normalize_rows(const void *argument, int begin, int end) {
                 if (normalize.bias) x[i] += load(normalize.bias + at);
             }
             if (normalize.accumulate) add_output(x, &normalize.output, row, column);
-            emit(task, &normalize.output, row, column, x);
+            emit(&outlet, task, &normalize.output, row, column, x);
         }
     }
+    flush(&outlet);
 }
 
 static void angles_rows(const void *argument, int begin, int end) {

@@ -48,12 +48,14 @@ INLINE integers add_pair_products(integers sums, integers pairs, int32_t pair);
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
 #define SIGN(lane, distance) ((lane) & (distance) ? -1.0f : 1.0f)
 
-/* Exchanges the lanes that lie a constant power of two apart. */
 #ifdef __clang__
-#define SWAP(v, distance) __builtin_shufflevector(v, v, EACH_LANE(PARTNER, distance))
+#define SHUFFLE(a, b, source, x) __builtin_shufflevector(a, b, EACH_LANE(source, x))
 #else
-#define SWAP(v, distance) __builtin_shuffle(v, (integers){EACH_LANE(PARTNER, distance)})
+#define SHUFFLE(a, b, source, x) __builtin_shuffle(a, b, (integers){EACH_LANE(source, x)})
 #endif
+
+/* Exchanges the lanes that lie a constant power of two apart. */
+#define SWAP(v, distance) SHUFFLE(v, v, PARTNER, distance)
 
 INLINE floats splat(float value) { return (floats){EACH_LANE(SAME, value)}; }
 
@@ -76,6 +78,7 @@ INLINE void prefetch_bytes(uintptr_t address, int count) {
 }
 
 INLINE floats to_floats(integers x) { return __builtin_convertvector(x, floats); }
+INLINE integers to_integers(floats x) { return __builtin_convertvector(x, integers); }
 INLINE floats where(integers mask, floats x) { return (floats)((integers)x & mask); }
 INLINE floats absolute(floats x) { return (floats)((integers)x & INT32_MAX); }
 INLINE floats clamp(floats x, float low, float high) {
@@ -94,6 +97,31 @@ INLINE float maximum_of(floats x) {
     if (LANES > 4) x = maximum(x, SWAP(x, 4));
     x = maximum(x, SWAP(x, 2));
     return maximum(x, SWAP(x, 1))[0];
+}
+
+#define OWN(lane, distance) (lane) + ((lane) & (distance) ? LANES : 0)
+#define OTHER(lane, distance) PARTNER(lane, distance) + ((lane) & (distance) ? LANES : 0)
+
+/* Lane i is the sum or the maximum of x[i], with the bits that `sum_of` or `maximum_of` gives.
+ * Those wait for every step, where this has others to do. It spoils `x`. */
+INLINE floats fold_each(floats x[LANES], bool sum) {
+#define FOLD(distance)                                                     \
+    UNROLLED (int i = 0; i < (distance < LANES ? distance : 0); i++) {     \
+        floats own = SHUFFLE(x[i], x[i + distance], OWN, distance);        \
+        floats other = SHUFFLE(x[i], x[i + distance], OTHER, distance);    \
+        x[i] = sum ? own + other : maximum(own, other);                    \
+    }
+    FOLD(8) FOLD(4) FOLD(2) FOLD(1)
+#undef FOLD
+    return x[0];
+}
+
+INLINE floats sums_of(floats x[LANES]) { return fold_each(x, true); }
+INLINE floats maxima_of(floats x[LANES]) { return fold_each(x, false); }
+
+INLINE floats square_roots(floats x) {
+    UNROLLED (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
 }
 
 /* Adding this rounds a small float to an integer, and leaves that integer in the low bits. */
