@@ -10,7 +10,8 @@
 #define DOT(sum) "%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(factors)
 #elif defined(__AVX2__)
 #define WIDTH 32
-#define DOT(sum) "vpmaddubsw %1, %1, %%ymm15; vpaddw %%ymm15, %0, %0" : "+x"(sum) : "x"(factors) : "xmm15"
+#define DOT(sum) \
+    "vpmaddubsw %1, %1, %%ymm15; vpaddw %%ymm15, %0, %0" : "+x"(sum) : "x"(factors) : "xmm15"
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define WIDTH 16
 #define DOT(sum) "sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(factors)

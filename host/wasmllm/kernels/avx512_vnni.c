@@ -6,7 +6,7 @@
 
 #include "tasks.h"
 
-BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+BEGIN_TARGET("prfchw,avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #define LANES 16
 #define TILE_ROWS 6
 #define TILE_PANELS 2

@@ -69,9 +69,10 @@ static void position_row(const struct remember *remember, int row) {
     int size = remember->cache.head_size, rotated = remember->rotated;
     for (int head = 0; head < remember->query_heads + remember->cache.heads; head++) {
         float *x = remember->projections + (size_t)row * remember->width + head * size;
-        const float *norm = head < remember->query_heads ? remember->query_norm : remember->key_norm;
-        position_head(x, size, norm, remember->epsilon,
-                      rotated ? remember->angles + row * rotated : NULL, rotated);
+        bool is_key = head >= remember->query_heads;
+        position_head(x, size, is_key ? remember->key_norm : remember->query_norm,
+                      remember->epsilon, rotated ? remember->angles + row * rotated : NULL,
+                      rotated);
     }
 }
 

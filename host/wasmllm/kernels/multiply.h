@@ -46,8 +46,9 @@ INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
             UNROLLED (int line = 0; line < bits; line++)
                 __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
         } else if (tile->planes) {
+            /* Not into the nearest cache, which the present panels fill. */
             UNROLLED (int line = 0; line < bits / 2; line++)
-                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line));
+                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 1);
         }
     }
 #undef AHEAD
@@ -64,7 +65,7 @@ static void multiply_any_tile(const struct tile *tile, int rows, int bits) {
 }
 
 static void multiply_panels(const struct matrix *matrix, int panel, const struct block *input,
-                            int rows, float *sums) {
+                            int rows, float *sums, struct destination destination) {
     int tiles = DIVIDE_UP(rows, TILE_ROWS);
     size_t blocks = matrix->blocks, panel_bytes = line_offset(0, blocks, 0, matrix->bits);
     struct tile tile = {
@@ -83,6 +84,7 @@ static void multiply_panels(const struct matrix *matrix, int panel, const struct
         tile.input = input + row * blocks;
         tile.sums = sums + row * PANEL;
         tile.planes = DIVIDE_UP(planes, tiles);
+        prefetch_rows(destination, row, count);
         multiply_any_tile(&tile, count, matrix->bits);
         tile.ahead += tile.planes * tile.plane_bytes;
         planes -= tile.planes;
@@ -91,12 +93,12 @@ static void multiply_panels(const struct matrix *matrix, int panel, const struct
 }
 
 static void multiply_pair(const struct matrix *matrix, int first, const struct block *input,
-                          int rows, panel_sums sums[PAIR]) {
+                          int rows, panel_sums sums[PAIR], struct destination destination) {
     for (int i = 0; i < PAIR; i++) {
         if (matrix->kept)
             multiply_kept_panel(matrix->kept + first + i, matrix->blocks, input, rows, sums[i]);
         else if (i % TILE_PANELS == 0)
-            multiply_panels(matrix, first + i, input, rows, (float *)(sums + i));
+            multiply_panels(matrix, first + i, input, rows, (float *)(sums + i), destination);
     }
 }
 
@@ -109,12 +111,13 @@ static void add_remainders(const struct task *task, int panel, int first_row, in
         for (count = 0; row + count < rows && run[count].is_short;) count++;
         if (!count) continue;
         _Alignas(LINE) panel_sums more[PAIR];
+        const struct destination none = {0};
         size_t first = (size_t)(first_row + row) * multiply->matrix.blocks;
-        multiply_pair(&multiply->matrix, panel, multiply->remainders + first, count, more);
+        multiply_pair(&multiply->matrix, panel, multiply->remainders + first, count, more, none);
         for (int part = 0; part < PAIR; part++)
             for (int i = 0; i < count * PANEL; i++) sums[part][row * PANEL + i] += more[part][i];
         if (!lost) continue;
-        multiply_pair(lost, panel, multiply->input + first, count, more);
+        multiply_pair(lost, panel, multiply->input + first, count, more, none);
         for (int part = 0; part < PAIR; part++)
             for (int i = 0; i < count * PANEL; i += LANES) {
                 floats scales = load(lost->scales + (panel + part) * PANEL + i % PANEL);
@@ -168,8 +171,9 @@ static void multiply_units(const void *argument, int begin, int end) {
         int column = unit % columns, first_row = unit / columns * group;
         int rows = MIN(group, task->row_count - first_row);
         const struct block *input = multiply->input + (size_t)first_row * matrix->blocks;
+        struct destination destination = destination_of(&multiply->output, first_row, column);
         for (int i = 0; i < panels; i += PAIR) {
-            multiply_pair(matrix, column * panels + i, input, rows, sums + i);
+            multiply_pair(matrix, column * panels + i, input, rows, sums + i, destination);
             if (multiply->remainders)
                 add_remainders(task, column * panels + i, first_row, rows, sums + i);
         }

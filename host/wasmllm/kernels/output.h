@@ -10,6 +10,7 @@ struct outlet {
     int count, bits;
 };
 
+/* An initialiser would clear all of it. */
 INLINE void open_outlet(struct outlet *outlet) { outlet->count = 0; }
 
 static void flush(struct outlet *outlet) {
@@ -55,4 +56,26 @@ INLINE void emit(struct outlet *outlet, const struct task *task, const struct ou
     outlet->bits = output->bits;
     __builtin_prefetch(output->blocks + index, 1);
     if (outlet->count == LANES) flush(outlet);
+}
+
+/* Where one column's blocks will be written, from some row on. */
+struct destination {
+    uintptr_t first;
+    size_t stride, bytes;
+};
+
+INLINE struct destination destination_of(const struct output *output, int row, int column) {
+    size_t bytes = output->floats ? BLOCK * sizeof(float) : sizeof(struct block);
+    size_t stride = output->width * bytes / BLOCK;
+    uintptr_t base = output->floats ? (uintptr_t)output->floats : (uintptr_t)output->blocks;
+    return (struct destination){base + row * stride + column * bytes, stride, bytes};
+}
+
+/* These lines are far apart, and often in another core's cache. */
+INLINE void prefetch_rows(struct destination destination, int first, int count) {
+    for (int row = first; destination.bytes && row < first + count; row++) {
+        uintptr_t address = destination.first + row * destination.stride;
+        __builtin_prefetch((const void *)address, 1);
+        __builtin_prefetch((const void *)(address + destination.bytes - 1), 1);
+    }
 }

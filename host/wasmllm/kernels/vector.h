@@ -153,15 +153,15 @@ INLINE floats logistic(floats x) {
     return 1.0f / (1.0f + power_of_two(clamp(x * -LOG2_E, -60.0f, 60.0f)));
 }
 
-/* x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. */
+/* x times the normal distribution function. The series is a minimax fit to the logarithm of its
+ * tail, good to 6e-7 in the result. It falls without end, so it needs no bound. */
 INLINE floats gelu(floats x) {
-    floats t = 1.0f / multiply_add(absolute(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
-    floats series = multiply_add(t, splat(1.061405429f), splat(-1.453152027f));
-    series = multiply_add(series, t, splat(1.421413741f));
-    series = multiply_add(series, t, splat(-0.284496736f));
-    series = multiply_add(series, t, splat(0.254829592f));
-    floats tail = series * t * decay(x * x * (-0.5f * LOG2_E));
-    return multiply_add(absolute(x) * -0.5f, tail, maximum(x, splat(0)));
+    floats size = absolute(x), square = x * x;
+    floats high = multiply_add(size, splat(-0.00048811726f), splat(0.0071988055f));
+    floats middle = multiply_add(size, splat(-0.052146803f), splat(-0.45959571f));
+    floats low = multiply_add(size, splat(-1.1510006f), splat(-1.0f));
+    floats series = multiply_add(multiply_add(high, square, middle), square, low);
+    return multiply_add(-size, decay(series), maximum(x, splat(0)));
 }
 
 static void activate(float *values, int count, enum activation activation) {
