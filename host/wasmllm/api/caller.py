@@ -88,6 +88,9 @@ class Caller:
         self._calls.append(call := self.backend.submit(request))
         if self.deadline.was_cut_short:  # This thread may outlive its request.
             call.close()
+            raise InferenceError(
+                ErrorKind.RUNTIME, "the request has ended"
+            )  # Or more would follow.
         return call
 
 

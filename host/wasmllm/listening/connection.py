@@ -1,6 +1,7 @@
 """Uvicorn's HTTP/1.1 connection, with the bounds that it lacks."""
 
 import asyncio
+import select
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
@@ -15,6 +16,7 @@ IDLE_SECONDS = 30.0
 MAX_PIPELINED = 128
 
 _EXTENSION = "wasmllm.connection"
+_LOOK_SECONDS = 0.25
 
 
 class Connection(HttpToolsProtocol):
@@ -51,6 +53,7 @@ class Connection(HttpToolsProtocol):
         self._undelivered = 0
         self._idle: asyncio.TimerHandle | None = None
         self._stall: asyncio.TimerHandle | None = None
+        self._look: asyncio.TimerHandle | None = None
         self._start_idling()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -59,6 +62,7 @@ class Connection(HttpToolsProtocol):
         self.lost = True
         _cancel(self._idle)
         _cancel(self._stall)
+        _cancel(self._look)
         if self.on_lost:
             self.on_lost()
 
@@ -78,6 +82,7 @@ class Connection(HttpToolsProtocol):
                 self._refuse(HTTPStatus.BAD_REQUEST)
                 return
         self._deliver_body()
+        self._watch_while_paused()
         if self._undelivered > self.max_head_bytes:
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
 
@@ -101,6 +106,8 @@ class Connection(HttpToolsProtocol):
         self._deliver_body()
         if not self.parser.should_upgrade():
             super().on_message_complete()
+            if not self.pipeline:
+                self.flow.resume_reading()  # A large body paused it, and only a read finds an end.
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
@@ -121,6 +128,21 @@ class Connection(HttpToolsProtocol):
             self._undelivered = 0
             super().on_body(b"".join(self._pieces))
             self._pieces.clear()
+
+    def _watch_while_paused(self) -> None:
+        """Linux can tell that a client has left though what it sent is still unread."""
+        if self.flow.read_paused and not self._look and hasattr(select, "POLLRDHUP"):
+            self._look = self.loop.call_later(_LOOK_SECONDS, self._look_for_hang_up)
+
+    def _look_for_hang_up(self) -> None:
+        self._look = None
+        if self.flow.read_paused and not self.transport.is_closing():
+            poll = select.poll()
+            poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+            if poll.poll(0):
+                self.transport.abort()
+            else:
+                self._watch_while_paused()
 
     def _disconnect(self) -> None:
         for cycle in self._unanswered:
