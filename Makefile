@@ -35,9 +35,10 @@ test-large: $(VENV)/.test
 test-gguf: $(VENV)/.bench
 	$(BIN)/pytest tests/store/gguf/test_llama_cpp.py $(ARGS)
 
-## 5,000 mixed requests from 64 clients, while workers are killed.
+## A tenant timed beside another's worst inputs, then 100,000 mixed requests while workers are killed.
+## It wants a quiet machine. Narrow it with ARGS="-k sql:".
 soak: $(VENV)/.test
-	WASMLLM_LONG_SOAK=1 $(BIN)/pytest --capture=no tests/soak
+	WASMLLM_LONG_SOAK=1 $(BIN)/pytest --capture=no --tb=short tests/soak $(ARGS)
 
 ## Coverage-guided fuzzing of what reads a guest's bytes. ARGS=--help lists the targets.
 fuzz: $(VENV)/.fuzz

@@ -84,6 +84,7 @@ BODIES = [
 GENERATING = [
     LongHeld("128 choices with 64 alternatives", completion(n=128, logprobs=64, max_tokens=64)),
     Held("128 streams that nobody reads", completion(n=128, stream=True, **ENDLESS), reads=False),
+    Held("a large body, and then an endless answer", completion(n=8, user="a" * 2**20, **ENDLESS)),
     Row("129 choices", completion(n=129), "<= 128"),
     Long(
         "128 choices of a million ids",

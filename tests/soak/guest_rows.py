@@ -93,6 +93,7 @@ GENERATION = [
     Long("intersections of unions", schema(_intersections(40)), "`allOf` that cannot be enforced"),
     Long("the slowest light schemas", schema({"enum": [[n] for n in range(2000)]}), count=12),
     Long("slow masks", schema({"const": [0] * 5000}), count=8),
+    Row("a schema that dictates 100 MB", schema(hostile.dictation())),
     Row("4,096 choices", infer("choices=[f'{n:060}' for n in range(4096)]")),
     Row("banned words with a common start", infer(f"regex='a+', {_BANNED}"), count=8),
     Long(
@@ -386,6 +387,8 @@ INCOMING = [
     LongHeld(
         "500 heads that never end", Request(f"GET / HTTP/1.1\r\na: {'a' * 60_000}"), count=500
     ),
+    Held("a large body, and then endless work", lambda: request("/wat/spin", bytes(1 << 20))),
+    Held("endless work, with a request behind it", Request(request("/wat/spin").head * 2)),
     Held("128 pipelined requests", Request(request("/wat/ping").head * 128), count=8),
     Held(
         "responses that nobody reads",
@@ -450,6 +453,15 @@ BACK_OFF = [
     LongHeld("requests that kill workers", infer(""), count=8, before=_kill_workers),
     Held("requests cancelled in a back-off", sdk(_CANCELLING), count=4, before=_kill_workers),
 ]
+
+WARMING = [
+    sdk("sqlite.open().execute('SELECT 1')"),
+    sdk("llm.rerank('reranker', 'a', ['b']), llm.generate_embeddings('embedder', 'a')"),
+    sdk("llm.count_tokens('model', 'a ' * 40_000)"),
+    sdk("llm.infer('model', 'a', regex='a{999}', max_tokens=1)"),
+    wasi("call.fetch(upstream, '/small')"),
+]
+"""What a host starts on first use is part of it when idle."""
 
 GUEST_ROWS = {
     "generation": GENERATION,

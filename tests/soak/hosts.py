@@ -33,7 +33,7 @@ APP_MIB, INSTANCE_MIB, HOST_MIB, DATABASE_MIB = 1024 if IS_LONG else 384, 128, 1
 PLACES = 300
 """Of these, one tenant can take 200."""
 PATIENCE_SECONDS = 120
-CUT = 0
+_CUT = 0
 """The status of a response that was begun and never ended, or that never came."""
 
 
@@ -69,8 +69,8 @@ def receive(connection):
             while piece := response.read1(1 << 20):
                 body += piece[: max(0, (64 << 10) - len(body))]
         except (ConnectionError, HTTPException):
-            return CUT, body
-        return CUT if response.length else response.status, body
+            return _CUT, body
+        return _CUT if response.length else response.status, body
 
 
 @dataclass(frozen=True)

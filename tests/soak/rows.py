@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
-from tests.soak.hosts import IS_LONG, Host, Request, receive, request, send
+from tests.soak.hosts import Host, Request, receive, request, send
 
 TASK_LIMIT = r"more than one request may take: \d+ s of a core"
 TEXT_LIMIT = rf"{TASK_LIMIT}|max_input_tokens|(?:has over|context holds) \d+ tokens"
 """Which of them a long text meets first depends on the tokenizer."""
 
-_SHORT_COUNT = 4
+STORY = "The ferry left the harbour at seven, and the town behind it was still asleep. "
+
+_BRIEF_COUNT = 4
 _SDK = """
 import json, time
 from wasmllm_sdk._bindings.imports import *
@@ -84,12 +86,12 @@ LongHeld = partial(Held, is_long=True)
 
 
 class Clients:
-    """A's side of a row. Under `make soak`, each asks again as soon as it has its answer."""
+    """A's side of a row. Each asks again when it has its answer, unless it `is_brief`."""
 
-    def __init__(self, host, row):
-        self._host, self._row = host, row
+    def __init__(self, host, row, is_brief):
+        self._host, self._row, self._is_brief = host, row, is_brief
         self._request = row.request() if callable(row.request) else row.request
-        count = row.count if IS_LONG or row.answers else min(row.count, _SHORT_COUNT)
+        count = min(row.count, _BRIEF_COUNT) if is_brief and not row.answers else row.count
         self._threads = [threading.Thread(target=self._ask) for _ in range(count)]
         self._lock, self._left = threading.Lock(), threading.Event()
         self._connections, self._answered = set(), set()
@@ -132,4 +134,4 @@ class Clients:
                     self.answers.append((*answer, time.monotonic() - began))
                     self._answered.add(threading.get_ident())
             # At most 100 a second in all, since these threads share the cores with the host.
-            self._left.wait(0.01 * len(self._threads) if IS_LONG else None)
+            self._left.wait(None if self._is_brief else 0.01 * len(self._threads))

@@ -14,17 +14,18 @@ from contextlib import contextmanager
 import pytest
 
 from tests.soak.api_rows import API_ROWS, embeddings, images, rerank
-from tests.soak.guest_rows import GUEST_ROWS
+from tests.soak.guest_rows import GUEST_ROWS, WARMING
 from tests.soak.hosts import DATABASE_MIB, IS_LONG, PATIENCE_SECONDS, api_host, app_host, request
-from tests.soak.rows import Clients, sdk
+from tests.soak.rows import STORY, Clients, sdk
 from tests.support import hostile
 from tests.support.server import eventually
 
 MOST_SLOWDOWN, CEASING_SECONDS, MOST_HEALTH_SECONDS = 3, 2, 0.25
 MOST_STORED_MIB = 3 * 2 * DATABASE_MIB
+MOST_KEPT_MIB = 96
+"""Once A has gone, for caches, threads and idle SQL workers."""
 LEAST_SECONDS = 2 if IS_LONG else 0.1
 
-STORY = "The ferry left the harbour at seven, and the town behind it was still asleep."
 STATE = """
 store, db = key_value.open(), sqlite.open()
 store.set("note", "kept")
@@ -46,13 +47,6 @@ API_PROBES = {
         {"model": "model", "prompt": STORY, "options": {"maxTokens": 8, "temperature": 0}},
     ),
 }
-# What a host starts on first use is part of it when idle.
-APP_WARMING = [
-    sdk("sqlite.open().execute('SELECT 1')"),
-    sdk("llm.rerank('reranker', 'a', ['b']), llm.generate_embeddings('embedder', 'a')"),
-    sdk("llm.count_tokens('model', 'a ' * 40_000)"),
-    sdk("llm.infer('model', 'a', regex='a{999}', max_tokens=1)"),
-]
 
 
 class Bystander:
@@ -85,7 +79,7 @@ class Bystander:
 @pytest.fixture(scope="module")
 def apps(tmp_path_factory):
     with app_host(tmp_path_factory.mktemp("apps"), IS_LONG) as host:
-        yield Bystander(host, APP_PROBES, APP_WARMING)
+        yield Bystander(host, APP_PROBES, WARMING)
 
 
 @pytest.fixture(scope="module")
@@ -113,9 +107,9 @@ def _cell(value, bound):
 
 
 @contextmanager
-def peaks(host):
+def peaks(host, idle):
     """The most MiB by which it has grown, and that A has stored."""
-    idle, done, most = host.held_mib(), threading.Event(), {"memory": 0, "disk": 0}
+    done, most = threading.Event(), {"memory": 0, "disk": 0}
 
     def sample():
         weighed = 0
@@ -151,18 +145,24 @@ def test_b_is_not_harmed(request, table, kind, row):
     host, server = bystander.host, bystander.host.server
     if row.before:
         row.before(host)
-    clients, workers, logged = Clients(host, row), host.model_workers(), len(server.log())
+    clients, workers, logged = (
+        Clients(host, row, not IS_LONG),
+        host.model_workers(),
+        len(server.log()),
+    )
     mark = row.raises and server.metric(row.raises)
 
     def is_over():
         return clients.are_answered() and (not row.raises or server.metric(row.raises) > mark)
 
-    with peaks(host) as most:
+    idle = host.held_mib()
+    with peaks(host, idle) as most:
         with clients.asking():
             times = bystander.watch(row.bystander, LEAST_SECONDS, is_over)
         left = time.monotonic()
         eventually(lambda: host.is_idle() and not server.metric("requests_in_flight"))
         ceased = time.monotonic() - left
+    kept = host.held_mib() - idle
 
     slowdowns = {name: statistics.mean(times[name]) / bystander.quiet[name] for name in times}
     del slowdowns["health"]  # It is no tenant's request, and is held to its longest time.
@@ -173,7 +173,9 @@ def test_b_is_not_harmed(request, table, kind, row):
     figures["health, s"] = max(times["health"]), MOST_HEALTH_SECONDS
     figures["refused, s"] = refused, row.seconds
     figures["ceased, s"] = ceased, CEASING_SECONDS
-    table[f"{kind}: {row.name}"] = figures | {"MiB": (most["memory"], row.mib)}
+    sizes = {"MiB": (most["memory"], row.mib), "kept MiB": (kept, MOST_KEPT_MIB)}
+    sizes["disk MiB"] = most["disk"], MOST_STORED_MIB
+    table[f"{kind}: {row.name}"] = figures | sizes
 
     log = server.log()[logged:]
     for status, body, _ in clients.answers:
@@ -183,7 +185,5 @@ def test_b_is_not_harmed(request, table, kind, row):
     assert row.bystander not in log
     assert "\nTraceback" not in log, log
     assert host.model_workers() == workers
-    assert most["memory"] <= row.mib
-    assert most["disk"] <= MOST_STORED_MIB
-    if IS_LONG:
-        assert not {name: value for name, (value, bound) in figures.items() if value > bound}
+    checked = figures | sizes if IS_LONG else sizes
+    assert not {name: value for name, (value, bound) in checked.items() if value > bound}

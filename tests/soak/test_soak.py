@@ -1,174 +1,279 @@
-"""Mixed traffic from two tenants while workers are killed. `make soak` runs the long form."""
+"""Mixed requests from honest tenants, beside a hostile one, while workers are killed.
 
-import json
+`WASMLLM_SOAK_REQUESTS` sets how many, and `make soak` has 100,000.
+"""
+
+import ast
+import itertools
 import os
 import random
 import re
-import socket
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
-import httpx
 import psutil
 import pytest
 
-from tests.support.engines import worker_processes
-from tests.support.guests import built
-from tests.support.server import eventually, serve
-from tests.support.tiny_models import tiny_model
+from tests.soak.guest_rows import ENDLESS, GUEST_ROWS, WARMING
+from tests.soak.hosts import IS_LONG, WEIGHTS, app_host, request, send
+from tests.soak.rows import STORY, Clients, sdk
+from tests.support.server import eventually
+from wasmllm.sql.pool import IDLE_WORKERS
 
-REQUESTS, KILLS = (5000, 10) if os.environ.get("WASMLLM_LONG_SOAK") else (600, 2)
-CLIENTS = 64
-TENANTS = ("shop", "blog")
-STORY = "The ferry left the harbour at seven, and the town behind it was still asleep. "
-
-GOOD = [
-    *(
-        {"do": "generate", "model": "llama", "prompt": STORY * n, "seed": n, "max_tokens": 8 * n}
-        for n in range(1, 7)
-    ),
-    {"do": "generate", "model": "llama", "prompt": "歪", "seed": 0, "regex": "[a-z]{12}"},
-    {"do": "explore", "model": "llama", "prompt": STORY},
-    *({"do": "embed", "model": "bert", "texts": [STORY[:n], STORY * 2]} for n in (5, 50)),
-]
-BAD = [
-    ({"do": "generate", "model": "llama", "prompt": STORY * 99}, "TooLongError"),
-    ({"do": "generate", "model": "llama", "prompt": "a", "top_p": 7}, "InvalidInputError"),
-    ({"do": "generate", "model": "llama", "prompt": "a", "regex": "("}, "InvalidInputError"),
-    ({"do": "generate", "model": "secret", "prompt": "a"}, "DeniedError"),
-    ({"do": "embed", "model": "llama", "texts": ["a"]}, "UnsupportedError"),
-]
-LONG = {"do": "generate", "model": "llama", "prompt": STORY, "seed": 1, "max_tokens": 400}
-TRAP = {"do": "trap", "model": "llama", "prompt": STORY}
+REQUESTS = int(os.environ.get("WASMLLM_SOAK_REQUESTS", 100_000 if IS_LONG else 600))
+CLIENTS = 16
+REQUESTS_A_ROW, REQUESTS_A_SQL_KILL = 100, 200
+REQUESTS_A_MODEL_KILL = max(200, REQUESTS // 20)
+"""More would measure only the back-off, which doubles for whoever is in a worker as it dies."""
+HONEST = ("bystander", "favourite")
+SLACK = {"threads": 16, "MiB": 100}
+"""A few threads start only when first needed, and caches fill up to their limits."""
 
 
-@pytest.fixture
-def server(tmp_path):
-    for tenant in TENANTS:
-        (tmp_path / f"{tenant}.toml").write_text(f"""
-            spin_manifest_version = 2
-            application.name = "{tenant}"
-            trigger.http = [{{ route = "/{tenant}", component = "main" }}]
-            component.main.source = '{built("tests/soak/guest/app.py", "http")}'
-            component.main.ai_models = ["llama", "bert"]
-        """)
-    # A KV cache this small is always full, so requests wait and are pre-empted throughout.
-    (tmp_path / "config.toml").write_text(f"""
-        models.llama = {{ path = '{tiny_model("llama")}', kv_cache_mib = 1 }}
-        models.bert.path = '{tiny_model("bert")}'
-        tenants.shop = {{ weight = 2, max_concurrent_requests = {CLIENTS} }}
+def streamed(prompt, options):
+    return sdk(f"""
+        def pieces():
+            try:
+                yield from llm.stream('model', {prompt!r}, {options})
+            except llm.LlmError as error:
+                yield f'<failed>{{error}}'
+        result = http.Response(pieces())
     """)
-    flags = ["-f", tmp_path / "blog.toml", "--runtime-config-file", tmp_path / "config.toml"]
-    with serve(tmp_path / "shop.toml", *flags) as server:
-        yield server
 
 
-def ask(client, tenant, call):
-    """The text, and the last line of the answer."""
-    response = client.post(f"/{tenant}", json=call)
-    assert response.status_code == 200, response.text
-    *pieces, last = map(json.loads, response.text.splitlines())
-    return "".join(piece["text"] for piece in pieces), last
+EXPLORING = f"""
+context, result = llm.Context('model', {STORY!r}), []
+for _ in range(4):
+    with context.fork() as fork:
+        result += fork.candidates(1)
+    context.append(result[-1].id)
+"""
+# Each kind has its share of the requests, and some that always get the same answer.
+KINDS = {
+    "ping": (44, [request("/wat/ping")]),
+    "hello": (18, [sdk("result = request.text().upper()", b"hello %d" % n) for n in range(9)]),
+    "infer": (4, [request("/wat/infer", (STORY * n).encode()) for n in range(1, 9)]),
+    "stream": (3, [streamed(STORY * n, f"seed={n}, max_tokens={4 * n}") for n in range(1, 7)]),
+    "regex": (1, [streamed("歪", "seed=0, regex='[a-z]{12}'")]),
+    "context": (2, [sdk(EXPLORING)]),
+    "embed": (
+        4,
+        [
+            sdk(f"result = llm.generate_embeddings('embedder', {[STORY[:n], STORY]}).packed")
+            for n in (5, 50)
+        ],
+    ),
+    "mistake": (
+        2,
+        [
+            sdk(f"llm.infer('model', {STORY!r} * 999)"),
+            sdk("llm.infer('model', 'a', top_p=7)"),
+            sdk("llm.infer('model', 'a', regex='(')"),
+            sdk("llm.infer('secret', 'a')"),
+            sdk("llm.generate_embeddings('model', 'a')"),
+        ],
+    ),
+    "trap": (1, [sdk(f"stream = llm.stream('model', 'a', {ENDLESS}); os._exit(1)")]),
+    "leave": (1, [streamed(STORY, ENDLESS)]),
+    "key-value": (10, []),
+    "sql": (10, []),
+}
+CHECKED = {kind: some for kind, (_, some) in KINDS.items() if some and kind != "leave"}
+STATUSES = {"mistake": 400, "trap": 500}
+WRITES = {
+    "key-value": """
+        store, number = key_value.open(), request.text()
+        store.set(number, number)
+        result = store.increment('count')
+    """,
+    "sql": """
+        db = sqlite.open()
+        with db.transaction():
+            db.execute('INSERT INTO written VALUES (?)', [int(request.text())])
+            result = db.execute('UPDATE tally SET count = count + 1 RETURNING count')[0]['count']
+    """,
+}
+SCHEMA = """
+db = sqlite.open()
+db.execute('CREATE TABLE written (number INTEGER PRIMARY KEY)')
+db.execute('CREATE TABLE tally AS SELECT 0 AS count')
+"""
+PAGES = {
+    "key-value": """[n for store in [key_value.open()]
+        for n in sorted(int(k) for k in store.keys() if k.isdigit() and int(k) > after)[:5000]
+        if store.get(str(n)) == b'%d' % n]""",
+    "sql": """[row['number'] for row in sqlite.open().execute(
+        'SELECT number FROM written WHERE number > ? ORDER BY 1 LIMIT 5000', [after])]""",
+}
+TOTALS = {
+    "key-value": "key_value.open().increment('count', 0)",
+    "sql": "sqlite.open().execute('SELECT count FROM tally')[0]['count']",
+}
+EXCUSES = re.compile(rb"was killed by signal 9; try again|the statement crashed")
 
 
-def one_request(client, draw, expected):
-    """Makes a request, checks its answer, and says how it went."""
-    tenant, kind = draw.choice(TENANTS), draw.random()
-    if kind < 0.10:
-        with client.stream("POST", f"/{tenant}", json=LONG) as response:
-            next(response.iter_lines())
-        return "left"
-    if kind < 0.13:
-        try:
-            response = client.post(f"/{tenant}", json=TRAP)
-        except (httpx.RemoteProtocolError, httpx.ReadError):
-            return "trapped"
-        if response.status_code == 500:
-            return "trapped"
-        last = json.loads(response.text)
-    elif kind < 0.16:
-        assert client.post(f"/{tenant}", content=b"{\xff").status_code == 400
-        return "refused"
-    elif kind < 0.28:
-        call, error = draw.choice(BAD)
-        _, last = ask(client, tenant, call)
-        if last.get("error") == error:
-            return "refused"
-    else:
-        index = draw.randrange(len(GOOD))
-        text, last = ask(client, tenant, GOOD[index])
-        if last == {"done": True}:
-            assert text == expected[index]
-            return "answered"
-        assert expected[index].startswith(text)
-    assert re.fullmatch(r"the worker of `\w+` was killed by signal 9; try again", last["message"])
-    return "lost its worker"
+class Soak:
+    def __init__(self, host):
+        self.host, self.outcomes = host, Counter()
+        self.acknowledged = {(tenant, kind): {} for tenant in HONEST for kind in WRITES}
+        """For each write's number, the count that it was told."""
+        self.doubtful = set()
+        self._lock = threading.Lock()
+        self.expected = self.answers()
+        for tenant in HONEST:
+            assert host.ask(tenant, sdk(SCHEMA))[0] == 200
+
+    def answers(self):
+        return {x: self.host.ask("bystander", x) for some in CHECKED.values() for x in some}
+
+    def run(self, numbers, *, kills):
+        """A request's number is its seed."""
+        hostile_rows = [
+            row for group in GUEST_ROWS.values() for row in group if not (row.is_long or row.before)
+        ]
+        random.Random(numbers[0]).shuffle(hostile_rows)
+        due, done, left = threading.Semaphore(0), threading.Event(), iter(numbers)
+
+        def hostile():
+            for row in itertools.cycle(hostile_rows):
+                with Clients(self.host, row, is_brief=True).asking():
+                    due.acquire()
+                self._count("hostile rows")
+                if done.is_set():
+                    return
+
+        def honest():
+            try:
+                for number in itertools.takewhile(lambda _: not done.is_set(), left):
+                    if number % REQUESTS_A_ROW == 0:
+                        due.release()
+                    if kills and number % REQUESTS_A_SQL_KILL == 0:
+                        self._kill("SQL workers", self.host.sql_workers())
+                    if kills and number % REQUESTS_A_MODEL_KILL == 0:
+                        workers = eventually(self.host.model_workers)
+                        self._kill("model workers", [random.Random(number).choice(workers)])
+                    self._count(self._ask(number))
+            finally:
+                done.set()
+                due.release()
+
+        with ThreadPoolExecutor(CLIENTS + 1) as pool:
+            for running in [pool.submit(each) for each in [*[honest] * CLIENTS, hostile]]:
+                running.result()
+
+    def _ask(self, number):
+        draw = random.Random(number)
+        [kind] = draw.choices(list(KINDS), [share for share, _ in KINDS.values()])
+        tenant = draw.choice(HONEST)
+        if kind in WRITES:
+            status, body = self.host.ask(tenant, sdk(WRITES[kind], b"%d" % number))
+            if status == 200:
+                self.acknowledged[tenant, kind][number] = int(body)
+                return kind
+            assert kind == "sql", body
+            self.doubtful.add(number)
+        elif kind == "leave":
+            with self.host.connect() as connection:
+                send(connection, tenant, KINDS[kind][1][0])
+                assert connection.recv(1)
+            return kind
+        else:
+            asked = draw.choice(KINDS[kind][1])
+            status, body = self.host.ask(tenant, asked)
+            if (status, body) == self.expected[asked]:
+                return kind
+            if kind == "infer" and status == 502:  # That guest passes on no message.
+                return "lost"
+            text, is_failed, _ = body.partition(b"<failed>")
+            assert not is_failed or self.expected[asked][1].startswith(text)
+        assert EXCUSES.search(body), (kind, status, body)
+        return "lost"
+
+    def _kill(self, what, processes):
+        """Whether they are in use or not."""
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+                self._count(f"killed {what}")
+
+    def _count(self, outcome):
+        with self._lock:
+            self.outcomes[outcome] += 1
+
+    def stored(self, tenant, kind):
+        """The numbers of the writes that are there, and what they added up to."""
+        numbers = []
+        while page := self._evaluate(tenant, PAGES[kind], numbers[-1] if numbers else -1):
+            numbers += page
+        return set(numbers), self._evaluate(tenant, TOTALS[kind], 0)
+
+    def _evaluate(self, tenant, source, after):
+        status, body = self.host.ask(tenant, sdk(f"after = {after}\nresult = {source}"))
+        assert status == 200, body
+        return ast.literal_eval(body.decode())
 
 
-def traffic(server, expected, seeds, kills=0):
-    outcomes, lock = Counter(), threading.Lock()
-    kill_at = {seeds[len(seeds) * n // (kills + 1)] for n in range(1, kills + 1)}
-
-    def client(seed):
-        draw = random.Random(seed)
-        if seed in kill_at:
-            draw.choice(eventually(lambda: worker_processes(server.process.pid))).kill()
-        # Each with a connection of its own, so that none is left open when the counting is done.
-        with httpx.Client(base_url=server.url, timeout=120, verify=False, trust_env=False) as own:
-            outcome = one_request(own, draw, expected)
-        with lock:
-            outcomes[outcome] += 1
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(client, seeds))
-    return outcomes
-
-
-def fill_thread_pool(server):
+def fill_thread_pool(host):
     """Guest threads are kept for reuse. With more than the traffic needs, any new one is a leak."""
-    url, host = httpx.URL(server.url), psutil.Process(server.process.pid)
     with ExitStack() as connections:
-        for tenant in TENANTS * CLIENTS:
-            connection = connections.enter_context(socket.create_connection((url.host, url.port)))
-            head = f"POST /{tenant} HTTP/1.1\r\nhost: soak\r\ncontent-length: 9\r\n\r\n"
-            connection.sendall(head.encode())
-        eventually(lambda: host.num_threads() > len(TENANTS) * CLIENTS)
+        waiting = request("/wat/ping", headers={"content-length": 9})
+        for tenant in (tenants := [*WEIGHTS] * 50):
+            send(connections.enter_context(host.connect()), tenant, waiting)
+        eventually(lambda: host.processes()[0].num_threads() > len(tenants))
 
 
-def resources(server):
-    host, workers = psutil.Process(server.process.pid), worker_processes(server.process.pid)
+def descriptors(process):
+    """SQLite keeps a closed connection's for the next one. An open one's log still counts."""
+    return process.num_fds() - sum(file.path.endswith(".db") for file in process.open_files())
+
+
+def resources(host):
+    """With every model loaded, and one SQL worker for each app, since the number kept varies."""
+    for asked in WARMING:
+        assert host.ask("greedy", asked)[0] == 200
+    eventually(host.is_idle)
+    workers = host.sql_workers()
+    assert 0 < len(workers) <= len(WEIGHTS) * IDLE_WORKERS
+    for worker in workers:
+        worker.kill()
+    eventually(lambda: not host.sql_workers())
+    for tenant in WEIGHTS:  # The next request finds them dead, and leaves one.
+        assert host.ask(tenant, WARMING[0])[0] == 200
+    eventually(host.is_idle)
     return {
-        "workers": len(workers),
-        "host threads": host.num_threads(),
-        "host descriptors": host.num_fds(),
-        "host MiB": host.memory_info().rss >> 20,
-        "worker descriptors": sum(worker.num_fds() for worker in workers),
-        "worker MiB": sum(worker.memory_info().rss for worker in workers) >> 20,
+        "processes": len(host.processes()),
+        "threads": host.total(psutil.Process.num_threads),
+        "descriptors": host.total(descriptors),
+        "MiB": host.held_mib(),
     }
 
 
-def test_every_request_gets_its_answer_or_a_clear_error_and_nothing_leaks(server):
-    def answers():
-        results = [ask(server.client, "shop", call) for call in GOOD]
-        assert all(text and last == {"done": True} for text, last in results)
-        return [text for text, _ in results]
+@pytest.mark.timeout(600 + REQUESTS // 20)
+def test_no_answer_is_wrong_no_write_is_lost_and_nothing_hangs_or_leaks(tmp_path):
+    with app_host(tmp_path, is_real=False) as host:
+        soak, began, first = Soak(host), time.monotonic(), REQUESTS // 5
+        statuses = {kind: {soak.expected[x][0] for x in some} for kind, some in CHECKED.items()}
+        assert statuses == {kind: {STATUSES.get(kind, 200)} for kind in CHECKED}
+        fill_thread_pool(host)
+        soak.run(range(first), kills=False)
+        assert not soak.outcomes["lost"]
+        before = resources(host)
+        soak.run(range(first, REQUESTS), kills=True)
+        print(f"\n{REQUESTS} requests in {time.monotonic() - began:.0f} s:", dict(soak.outcomes))
 
-    expected = answers()
-    fill_thread_pool(server)
-    traffic(server, expected, range(REQUESTS // 5))
-    answers()
-    before = resources(server)
+        assert soak.answers() == soak.expected
+        kills = [soak.outcomes[f"killed {what} workers"] for what in ("model", "SQL")]
+        assert all([*kills, *(soak.outcomes[kind] for kind in KINDS)])
+        assert soak.outcomes["lost"] <= CLIENTS * kills[0] + kills[1]
+        for (tenant, kind), counts in soak.acknowledged.items():
+            numbers, total = soak.stored(tenant, kind)
+            assert counts.keys() <= numbers <= counts.keys() | soak.doubtful
+            assert (total, len(set(counts.values()))) == (len(numbers), len(counts))
+        assert "\nTraceback" not in host.server.log()
 
-    outcomes = traffic(server, expected, range(REQUESTS, 2 * REQUESTS), KILLS)
-    assert answers() == expected
-    assert outcomes.keys() >= {"answered", "refused", "left", "trapped"}
-    assert outcomes["answered"] > REQUESTS // 2
-    assert server.log().count("was killed by signal 9") >= KILLS
-
-    # Sockets close a moment after their clients, and a few threads start only when first needed.
-    eventually(lambda: resources(server)["host descriptors"] <= before["host descriptors"])
-    after, slack = resources(server), {"host threads": 8, "host MiB": 30, "worker MiB": 30}
-    print(outcomes, before, after, sep="\n")
-    assert all(after[name] <= before[name] + slack.get(name, 0) for name in before)
+        after = resources(host)
+        print("Before:", before, "\nAfter: ", after)
+        assert all(after[name] <= before[name] + SLACK.get(name, 0) for name in before)
