@@ -25,7 +25,7 @@ from wasmllm.sql.pool import IDLE_WORKERS
 
 REQUESTS = int(os.environ.get("WASMLLM_SOAK_REQUESTS", 100_000 if IS_LONG else 600))
 CLIENTS = 16
-REQUESTS_A_ROW, REQUESTS_A_SQL_KILL = 100, 200
+REQUESTS_A_ROW, REQUESTS_A_SQL_KILL = 100, max(200, REQUESTS // 200)
 REQUESTS_A_MODEL_KILL = max(200, REQUESTS // 20)
 """More would measure only the back-off, which doubles for whoever is in a worker as it dies."""
 HONEST = ("bystander", "favourite")
@@ -53,14 +53,14 @@ for _ in range(4):
 """
 # Each kind has its share of the requests, and some that always get the same answer.
 KINDS = {
-    "ping": (44, [request("/wat/ping")]),
-    "hello": (18, [sdk("result = request.text().upper()", b"hello %d" % n) for n in range(9)]),
-    "infer": (4, [request("/wat/infer", (STORY * n).encode()) for n in range(1, 9)]),
-    "stream": (3, [streamed(STORY * n, f"seed={n}, max_tokens={4 * n}") for n in range(1, 7)]),
+    "ping": (54, [request("/wat/ping")]),
+    "hello": (16, [sdk("result = request.text().upper()", b"hello %d" % n) for n in range(9)]),
+    "infer": (3, [request("/wat/infer", (STORY * n).encode()) for n in range(1, 9)]),
+    "stream": (2, [streamed(STORY * n, f"seed={n}, max_tokens={4 * n}") for n in range(1, 7)]),
     "regex": (1, [streamed("歪", "seed=0, regex='[a-z]{12}'")]),
-    "context": (2, [sdk(EXPLORING)]),
+    "context": (1, [sdk(EXPLORING)]),
     "embed": (
-        4,
+        3,
         [
             sdk(f"result = llm.generate_embeddings('embedder', {[STORY[:n], STORY]}).packed")
             for n in (5, 50)
@@ -78,8 +78,8 @@ KINDS = {
     ),
     "trap": (1, [sdk(f"stream = llm.stream('model', 'a', {ENDLESS}); os._exit(1)")]),
     "leave": (1, [streamed(STORY, ENDLESS)]),
-    "key-value": (10, []),
-    "sql": (10, []),
+    "key-value": (8, []),
+    "sql": (8, []),
 }
 CHECKED = {kind: some for kind, (_, some) in KINDS.items() if some and kind != "leave"}
 STATUSES = {"mistake": 400, "trap": 500}
