@@ -13,6 +13,9 @@ import pytest
 
 from tests.support.guests import ROOT
 from tests.support.server import eventually
+from wasmllm.capabilities.state import database, remote
+from wasmllm.capabilities.state.key_value import KeyValue
+from wasmllm.capabilities.state.sqlite import Sqlite
 from wasmllm.sandbox import Interrupted
 from wasmllm.sql.connection import StateError
 from wasmllm.sql.pool import IDLE_WORKERS
@@ -223,6 +226,101 @@ def test_the_log_of_a_store_is_bounded_too(open_app):
             [store.set("key", os.urandom(MIB)) for _ in range(20)]
         backup.communicate(b"\n")
     store.set("key", b"again")
+
+
+def test_writers_and_readers_of_a_small_file_take_turns_with_its_log(open_app, monkeypatch):
+    monkeypatch.setattr(database, "_FULL_LOG_ATTEMPTS", 10_000)  # On a busy machine.
+    app = open_app(database_mib=1)
+    app.connect()(f"CREATE TABLE t AS {rows(6, 100_000)}")
+
+    def use(sql):
+        for _ in range(15):
+            sql("UPDATE t SET data = randomblob(100000)"), sql("SELECT max(data) FROM t")
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(use, [app.connect() for _ in range(3)]))
+
+
+def test_a_write_whose_result_is_refused_is_not_committed(open_app):
+    sql = open_app(host_memory_mib=16).connect()
+    sql("CREATE TABLE t (i, data)")
+    with pytest.raises(StateError, match="over 2 MiB"):
+        sql(f"INSERT INTO t {rows(30, 100_000)} RETURNING data")
+    sql("INSERT INTO t VALUES (1, 2)")
+    assert sql("SELECT count(*) FROM t") == [(1,)]
+
+
+def test_a_statement_that_fills_temporary_files_offers_its_turn(open_app, monkeypatch):
+    monkeypatch.setattr(remote, "SLICE_SECONDS", 60)  # As if none ever passed in silence.
+    sql, offers = open_app().connect(), []
+    monkeypatch.setattr(sql.guest, "pace", lambda *_: offers.append(None))
+    sql(f"CREATE TEMP TABLE t AS {rows(100, 100_000)}")
+    assert len(offers) > 10
+
+
+def test_memory_that_a_worker_does_not_give_back_stays_on_the_ledger(open_app):
+    app = open_app(app_memory_mib=256)
+    hoarder, keeper = app.connect(guest := app.guest()), app.connect(guest)
+    for number in range(300):
+        hoarder(f"CREATE TEMP VIEW v{number} AS SELECT '{'x' * 50_000}'")
+    keeper("CREATE TEMP VIEW last AS SELECT " + ", ".join(["1"] * 2000))
+    hoarder.connection.close()
+    held = keeper.process().memory_full_info().uss
+    assert 0.9 * held < app.ledger.memory.held < held + 2 * MIB
+
+
+def test_closing_gives_back_the_room_for_temporary_files(open_app):
+    app = open_app(database_mib=8)
+    first, fill = app.connect(), f"CREATE TEMP TABLE t AS {rows(60, 100_000)}"
+    first(fill), first.connection.close()
+    app.connect()(fill)
+
+
+def test_a_worker_that_lags_behind_many_closings_is_kept(open_app):
+    app = open_app()
+    sql = app.connect()
+    sql("CREATE TABLE t (a)"), sql("BEGIN"), sql("INSERT INTO t VALUES (1)")
+    (process := sql.process()).suspend()
+    for _ in range(2000):
+        app.connect(sql.guest).connection.close()
+    process.resume()
+    sql("COMMIT")
+
+
+def test_a_store_in_a_file_that_sql_can_change_runs_in_the_worker(open_app):
+    app = open_app(store_name="rows.db")
+    endless = f"SELECT count(*) FROM ({ENDLESS} SELECT i FROM n)"
+    store = app.store()
+    store.set("key", b"value")
+    app.connect()(f"CREATE TRIGGER g AFTER DELETE ON spin_key_value BEGIN {endless}; END")
+    assert store.get("key") == b"value"
+    assert store.session._connection._loan  # In the host, the next call would never end.
+    with pytest.raises(Interrupted, match="request_timeout_seconds"):
+        app.store(app.guest(timeout=0.3)).delete("key")
+
+
+def test_a_stores_keys_are_charged_and_can_be_given_up_while_they_are_read(open_app, monkeypatch):
+    app = open_app()
+    store = app.store(guest := app.guest())
+    guest.host(KeyValue).set_many(store, ((f"{n:0100}", b"") for n in range(5000)))
+    idle, held = app.ledger.memory.held, []
+    monkeypatch.setattr(guest, "pace", lambda: held.append(app.ledger.memory.held - idle))
+    assert len(store.get_keys()) == 5000
+    assert (max(held) > MIB, app.ledger.memory.held) == (True, idle)
+    monkeypatch.setattr(guest, "pace", lambda: (guest.check(), guest.cancel("the client left")))
+    with pytest.raises(Interrupted):
+        store.get_keys()
+    guest.close()
+    app.store().set("after", b"")
+    assert len(app.store().get_keys()) == 5001
+
+
+def test_a_lock_that_is_never_released_names_the_wait(open_app, monkeypatch):
+    app = open_app()
+    monkeypatch.setattr(database, "LOCK_PATIENCE_SECONDS", 0.05)
+    app.connect()("BEGIN IMMEDIATE")
+    with pytest.raises(StateError, match=r"^database is locked: .* at most 0.05 s"):
+        app.connect()("BEGIN IMMEDIATE")
 
 
 def test_a_writer_is_woken_when_its_turn_comes(open_app, monkeypatch):

@@ -5,8 +5,10 @@ import random
 import sqlite3
 from contextlib import closing
 
+import psutil
 import pytest
 
+from tests.support.server import eventually
 from wasmllm.sql.connection import StateError
 
 SAME = [
@@ -69,6 +71,19 @@ def test_columns_follow_a_table_that_another_connection_has_changed(open_app):
     assert one("SELECT * FROM t") == [(1,)]
     other("ALTER TABLE t ADD COLUMN b")
     assert one.connection.execute("SELECT * FROM t", [])["columns"] == ["a", "b"]
+
+
+def test_a_connection_that_was_opened_ahead_is_new_and_up_to_date(open_app):
+    app = open_app()
+    sql, other = app.connect(), app.connect()
+    sql("CREATE TABLE t (a)"), sql("INSERT INTO t VALUES (1)"), sql("PRAGMA foreign_keys = OFF")
+    process = sql.process()
+    sql.connection.close()
+    eventually(lambda: process.status() == psutil.STATUS_SLEEPING and process.open_files())
+    other("ALTER TABLE t ADD COLUMN b")
+    sql = app.connect(sql.guest)
+    assert sql("INSERT INTO t VALUES (2, 3) RETURNING total_changes()") == [(0,)]
+    assert sql("PRAGMA foreign_keys") == [(1,)]
 
 
 def test_soundex_is_sqlites(open_app):

@@ -18,9 +18,10 @@ GRANTS = Grants(key_value_stores=["default"], sqlite_databases=["default"])
 class App:
     """The capability as the host sets it up, called without WebAssembly in between."""
 
-    def __init__(self, folder, stack, **limits):
-        self.file, self.store_file = folder / "rows.db", folder / "entries.db"
-        self.limits, self.ledger = Limits(**limits), Ledger(folder.name, TenantSettings())
+    def __init__(self, folder, stack, store_name="entries.db", **limits):
+        self.file, self.store_file = folder / "rows.db", folder / store_name
+        self.limits = Limits(**limits)
+        self.ledger = Ledger(folder.name, TenantSettings(), memory_mib=self.limits.app_memory_mib)
         files = {
             ("sqlite_database", "default"): self.file,
             ("key_value_store", "default"): self.store_file,
@@ -36,8 +37,8 @@ class App:
     def connect(self, guest=None):
         return Sql(guest or self.guest())
 
-    def store(self):
-        return self.guest().host(KeyValue).open("default")
+    def store(self, guest=None):
+        return (guest or self.guest()).host(KeyValue).open("default")
 
 
 class Sql:

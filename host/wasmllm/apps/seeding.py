@@ -9,8 +9,9 @@ import apsw
 
 from wasmllm.apps.host import App
 from wasmllm.capabilities import StateKind
-from wasmllm.capabilities.state.database import LOCK_PATIENCE_SECONDS, Database, Session
+from wasmllm.capabilities.state.database import LOCK_PATIENCE_SECONDS, Database, Session, bounds_of
 from wasmllm.capabilities.state.key_value import Store
+from wasmllm.capabilities.state.local import Connections, LocalConnection
 from wasmllm.config.schema import read_text
 from wasmllm.errors import ConfigError
 from wasmllm.sandbox import Guest
@@ -22,11 +23,12 @@ from wasmllm.sql.untrusted import extend
 def set_keys(apps: Sequence[App], entries: Mapping[str, str]) -> None:
     for key, value in entries.items():
         path = _file(apps, "--key-value", "key_value_store", "default")
-        limits = apps[0].context.limits
+        guest = Guest("--key-value", apps[0].context.limits)
         try:
             with (
                 closing(Database(path)) as database,
-                closing(Session(database, Guest("--key-value", limits))) as session,
+                closing(Connections(path, bounds_of(guest.limits))) as connections,
+                closing(Session(database, guest, LocalConnection(connections, guest))) as session,
             ):
                 Store(session, "default").set(key, os.fsencode(value))
         except StateError as error:

@@ -1,8 +1,7 @@
 """One connection to a SQLite file, which bounds its results, its file and that file's log."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,18 @@ CACHE_KIB = 512
 
 _VALUE_BYTES = 32
 """What a value costs in a result, beside its contents."""
+_SIZED = (str, bytes)
 _KEPT_LOG_BYTES = 8 << 20
-_READERS_MILLISECONDS = 250
-"""How long a full log waits for the readers that keep it from being emptied."""
+_CHECKPOINT_PAGES = 1000
+"""SQLite's default."""
+_PACED_BYTES = 64 << 10
 _MESSAGE_CHARACTERS = 4096
 
 Row = tuple[Any, ...]
 Table = tuple[list[str], list[Row]]
 """The names of the columns, and the rows."""
+Pace = Callable[[int], None] | None
+"""Told the size of a long result as it grows. It may wait, or raise."""
 
 
 class StateError(Exception):
@@ -34,6 +37,10 @@ class Full(StateError):
 
 class Busy(StateError):
     """Another connection is writing. The same statement may be tried again."""
+
+
+class FullLog(Busy):
+    """A reader keeps the log from being emptied. Most are gone in a moment."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class Connection:
     def __init__(self, path: Path, bounds: Bounds) -> None:
         self._path, self._bounds = path, bounds
         self._log = Path(f"{os.path.realpath(path)}-wal")  # SQLite follows links too.
+        self._result_bytes = bounds.result_bytes
         self._opened: apsw.Connection | None = None
 
     @property
@@ -85,11 +93,11 @@ class Connection:
         """Whether it holds the file's one lock for writing."""
         return self._opened is not None and self._opened.txn_state("main") == apsw.SQLITE_TXN_WRITE
 
-    def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
+    def execute(self, statement: str, parameters: Sequence[Any] = (), pace: Pace = None) -> Table:
         try:
             if self._opened is None:
                 self._opened = self._open()
-            return self._run(self._opened, statement, parameters)
+            return self._run(self._opened, statement, parameters, pace)
         except (apsw.Error, MemoryError, OverflowError, ValueError) as error:
             raise self._failure(error) from None
 
@@ -106,6 +114,7 @@ class Connection:
         connection.execute(
             f"PRAGMA synchronous = FULL; PRAGMA cache_size = -{CACHE_KIB};"
             f"PRAGMA max_page_count = {pages};"
+            f"PRAGMA wal_autocheckpoint = {min(pages // 2, _CHECKPOINT_PAGES)};"
             f"PRAGMA journal_size_limit = {min(file_bytes, _KEPT_LOG_BYTES)}"
         ).fetchall()
 
@@ -118,14 +127,16 @@ class Connection:
             raise
         return connection
 
-    def _run(self, connection: apsw.Connection, statement: str, parameters: Sequence[Any]) -> Table:
+    def _run(
+        self, connection: apsw.Connection, statement: str, parameters: Sequence[Any], pace: Pace
+    ) -> Table:
         columns: list[str] | None = None
 
         def admit(cursor: apsw.Cursor, prepared: str, _: object) -> bool:
             """Called for each statement of the text, once it is compiled and before it runs."""
             nonlocal columns
             if columns is None:
-                if not _is_blank(statement, len(prepared)):
+                if len(prepared) < len(statement) and not _is_blank(statement, len(prepared)):
                     raise StateError("the text holds more than one statement; send one at a time")
                 if (wanted := cursor.bindings_count) != len(parameters):
                     raise apsw.BindingsError(f"it takes {wanted} values, and got {len(parameters)}")
@@ -139,19 +150,27 @@ class Connection:
         cursor = connection.cursor()
         cursor.exec_trace = admit
         rows: list[Row] = []
+        size, checked_at = 0, 0
         try:
-            size = 0
             for row in cursor.execute(statement, parameters):
                 if not rows:
                     # It was compiled again if another connection had changed a table. apsw keeps
                     # each form of description once it is made, so this asks for the other.
                     columns = [column[0] for column in cursor.description]
                 size += size_of(row)
-                self._bounds.measure(size)
+                if size > self._result_bytes:
+                    raise self._bounds.too_large()
+                if pace and size > checked_at + _PACED_BYTES:
+                    pace(checked_at := size)
                 rows.append(row)
-        finally:
+        except BaseException:
+            # A write with RETURNING has been done by its first row, and closing would commit it.
+            connection.set_commit_hook(lambda: True)
             cursor.close(force=True)
-        self._bounds.measure(size_of(tuple(columns or ())))
+            connection.set_commit_hook(None)
+            raise
+        if columns and sum(map(len, columns)) > self._result_bytes:
+            raise self._bounds.too_large()
         return columns or [], rows
 
     def _bound_log(self, connection: apsw.Connection, writes: bool) -> None:
@@ -159,21 +178,17 @@ class Connection:
 
         SQLite empties the log by itself, but never past the oldest reader, and only on a commit.
         """
-        state = connection.txn_state("main")
-        if state == apsw.SQLITE_TXN_WRITE or self._log_bytes() <= self._bounds.database_mib << 20:
+        state, limit = connection.txn_state("main"), self._bounds.database_mib
+        if state == apsw.SQLITE_TXN_WRITE or self._log_bytes() <= limit << 20:
             return
-        connection.set_busy_timeout(_READERS_MILLISECONDS if writes else 0)
         try:
-            with suppress(apsw.BusyError, apsw.LockedError):
-                connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
-                return
-        finally:
-            connection.set_busy_timeout(0)
-        if writes:
-            raise StateError(
-                f"the write-ahead log has {self._bounds.database_mib} MiB, and cannot be emptied "
-                "while an older transaction is open; end that one, or raise `limits.database_mib`"
-            )
+            connection.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
+        except (apsw.BusyError, apsw.LockedError):
+            if writes:
+                raise FullLog(
+                    f"the write-ahead log has {limit} MiB, and cannot be emptied while an older "
+                    "transaction is open; end that one, or raise `limits.database_mib`"
+                ) from None
 
     def _log_bytes(self) -> int:
         try:
@@ -209,8 +224,11 @@ class Connection:
 
 
 def size_of(row: Row) -> int:
-    lengths = (len(value) for value in row if isinstance(value, str | bytes))
-    return _VALUE_BYTES * len(row) + sum(lengths)
+    size = _VALUE_BYTES * len(row)
+    for value in row:
+        if isinstance(value, _SIZED):
+            size += len(value)
+    return size
 
 
 def _is_blank(text: str, start: int) -> bool:

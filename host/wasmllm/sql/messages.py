@@ -1,15 +1,18 @@
 """What the host and a SQL worker say to each other. Never pickles: a worker runs hostile input."""
 
 import socket
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from wasmllm.sql.connection import Busy, Full, Row, StateError
+from wasmllm.sql.connection import Busy, Full, FullLog, Row, StateError
 
 T = TypeVar("T")
 
-_HEAD_BYTES = 8
+_HEAD = struct.Struct("Q")
+_HEAD_BYTES = _HEAD.size
 _READ_BYTES = 64 << 10
 
 
@@ -22,7 +25,7 @@ class Execute(_Message, frozen=True):
     path: bytes
     """What to open, if the connection's number is new."""
     statement: str
-    parameters: list[Any]
+    parameters: Sequence[Any]
     heap_limit: int
 
 
@@ -46,8 +49,13 @@ class WantsDisk(_Message, frozen=True):
     temporary_bytes: int
 
 
-FailureKind = Literal["busy", "full", "other"]
-FAILURES: dict[FailureKind, type[StateError]] = {"busy": Busy, "full": Full, "other": StateError}
+FailureKind = Literal["log", "busy", "full", "other"]
+FAILURES: dict[FailureKind, type[StateError]] = {
+    "log": FullLog,
+    "busy": Busy,
+    "full": Full,
+    "other": StateError,
+}
 
 
 class Executed(_Message, frozen=True):
@@ -71,35 +79,61 @@ class Channel(Generic[T]):
         self.socket = end
         self.largest = 0
         """The size of the largest message so far, in either direction."""
-        self._received = bytearray()
-        self._decoder, self._most = decoder, most
+        self._received = b""
+        self._encode, self._decode = msgspec.msgpack.Encoder().encode_into, decoder.decode
+        self._most = most
 
-    def send(self, message: _Message) -> None:
-        data = bytearray(_HEAD_BYTES)
-        msgspec.msgpack.Encoder().encode_into(message, data, _HEAD_BYTES)
-        data[:_HEAD_BYTES] = (len(data) - _HEAD_BYTES).to_bytes(_HEAD_BYTES)
-        self.largest = max(self.largest, len(data))
-        self.socket.sendall(data)
+    def tick_every(self, seconds: float) -> None:
+        """From now on, `send` and `receive` call their `tick` when they have waited this long."""
+        # Python's own time-outs would add a call of poll, and a change of the GIL, to each.
+        interval = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self.socket.setsockopt(socket.SOL_SOCKET, option, interval)
 
-    def receive(self) -> T:
-        """After a `TimeoutError` of the socket's, it can be called again."""
-        self._fill(_HEAD_BYTES)
-        size = int.from_bytes(self._received[:_HEAD_BYTES])
+    def send(self, message: _Message, tick: Callable[[], object] = bool) -> None:
+        data = bytearray()
+        self._encode(message, data, _HEAD_BYTES)
+        _HEAD.pack_into(data, 0, len(data) - _HEAD_BYTES)
+        if len(data) > self.largest:
+            self.largest = len(data)
+        rest: bytearray | memoryview = data
+        while True:
+            try:
+                if (sent := self.socket.send(rest)) == len(rest):
+                    return
+                rest = memoryview(rest)[sent:]
+            except BlockingIOError:
+                pass
+            tick()
+
+    def receive(self, tick: Callable[[], object] = bool) -> T:
+        data: bytes | bytearray = self._received
+        while len(data) < _HEAD_BYTES:
+            data += self._read(tick)
+        [size] = _HEAD.unpack_from(data)
         if size > self._most:
             raise EOFError
-        self.largest = max(self.largest, size)
-        self._fill(end := _HEAD_BYTES + size)
-        received, self._received = self._received, self._received[end:]
+        if size > self.largest:
+            self.largest = size
+        if len(data) < (end := _HEAD_BYTES + size):
+            data = bytearray(data)
+            while len(data) < end:
+                data += self._read(tick)
+        self._received = bytes(data[end:])
         try:
-            return self._decoder.decode(memoryview(received)[_HEAD_BYTES:end])
+            return self._decode(memoryview(data)[_HEAD_BYTES:end])
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise EOFError from None
 
     def close(self) -> None:
         self.socket.close()
 
-    def _fill(self, size: int) -> None:
-        while len(self._received) < size:
-            if not (data := self.socket.recv(_READ_BYTES)):
+    def _read(self, tick: Callable[[], object]) -> bytes:
+        while True:
+            try:
+                if data := self.socket.recv(_READ_BYTES):
+                    return data
                 raise EOFError
-            self._received += data
+            except BlockingIOError:
+                pass
+            tick()

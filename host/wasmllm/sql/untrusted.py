@@ -9,7 +9,7 @@ from typing import Any
 import apsw
 
 from wasmllm.sql import parameters
-from wasmllm.sql.connection import Connection, Table
+from wasmllm.sql.connection import Connection, Pace, Table
 from wasmllm.sql.limited import rewrite
 
 _DENIED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
@@ -56,20 +56,22 @@ class UntrustedConnection(Connection):
         connection.config(apsw.SQLITE_DBCONFIG_DEFENSIVE, 1)
         connection.authorizer = _authorize
 
-    def _run(self, connection: apsw.Connection, statement: str, values: Sequence[Any]) -> Table:
+    def _run(
+        self, connection: apsw.Connection, statement: str, values: Sequence[Any], pace: Pace
+    ) -> Table:
         """Takes a few things that the first release did, and that apsw or its SQLite refuses."""
         if len(values) > connection.limit(apsw.SQLITE_LIMIT_VARIABLE_NUMBER):
             with parameters.as_calls(connection, statement, values) as fewer:
-                return self._run(connection, *fewer)
+                return self._run(connection, *fewer, pace)
         try:
-            return super()._run(connection, statement, values)
+            return super()._run(connection, statement, values, pace)
         except apsw.SQLError as error:
-            return super()._run(connection, rewrite(connection, statement, error), values)
+            return super()._run(connection, rewrite(connection, statement, error), values, pace)
         except apsw.BindingsError:
             # Where all have names, values beyond the last are passed over.
             if "?" in statement or (wanted := parameters.count(statement)) >= len(values):
                 raise
-            return self._run(connection, statement, values[:wanted])
+            return self._run(connection, statement, values[:wanted], pace)
 
 
 def extend(connection: apsw.Connection) -> None:

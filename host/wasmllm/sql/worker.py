@@ -20,6 +20,7 @@ from wasmllm.sql.temporary import TemporaryFiles
 from wasmllm.sql.untrusted import UntrustedConnection, extend
 
 _INTERPRETER_MIB = 96
+_SMALL_HEAP_BYTES = 4 << 20
 _COMMANDS = msgspec.msgpack.Decoder[messages.Command](messages.Command)
 
 
@@ -28,26 +29,47 @@ class _Worker:
         self._channel = messages.Channel(end, _COMMANDS, sys.maxsize)
         self._bounds = bounds
         self._connections: dict[int, UntrustedConnection] = {}
+        self._path = b""
+        """That of the latest connection."""
+        self._spare: UntrustedConnection | None = None
+        """To that file, and never used."""
+        self._heap_limit = 0
         self._temporary = TemporaryFiles(self._ask_for_disk)
 
     def serve(self) -> None:
         self._channel.send(messages.Started(os.getpid()))
         while True:
-            match self._channel.receive():
-                case messages.Execute() as command:
-                    self._channel.send(self._execute(command))
-                case messages.Close(number) if number in self._connections:
-                    apsw.hard_heap_limit(0)  # Rolling back may need memory.
-                    self._connections.pop(number).close()
-                    self._temporary.settle()
+            command = self._channel.receive()
+            if isinstance(command, messages.Execute):
+                self._channel.send(self._execute(command))
+            elif isinstance(command, messages.Close):
+                self._close(command.connection)
+
+    def _connect(self, path: bytes) -> UntrustedConnection:
+        spare, self._spare = self._spare, None
+        if spare and path == self._path and _read_schema(spare):
+            return spare
+        if spare:
+            spare.close()
+        self._path = path
+        return UntrustedConnection(Path(os.fsdecode(path)), self._bounds)
+
+    def _close(self, number: int) -> None:
+        """The next connection is opened now, while nobody waits for it."""
+        _limit_heap(0)  # Rolling back may need memory.
+        self._connections.pop(number).close()
+        _limit_heap(self._heap_limit)
+        self._temporary.settle()
+        if not self._connections and apsw.memory_high_water() < _SMALL_HEAP_BYTES:
+            self._spare = self._connect(self._path)
+            _read_schema(self._spare)
 
     def _execute(self, command: messages.Execute) -> messages.Executed:
+        if command.heap_limit != self._heap_limit:
+            self._heap_limit = command.heap_limit
+            _limit_heap(command.heap_limit)
         if (connection := self._connections.get(command.connection)) is None:
-            connection = UntrustedConnection(Path(os.fsdecode(command.path)), self._bounds)
-            self._connections[command.connection] = connection
-        # SQLite can bound only a whole process. Near the soft limit it gives up cached pages.
-        apsw.hard_heap_limit(max(1, command.heap_limit))
-        apsw.soft_heap_limit(max(1, command.heap_limit))
+            connection = self._connections[command.connection] = self._connect(command.path)
         columns: list[str] = []
         rows: list[Row] = []
         failure = None
@@ -77,6 +99,21 @@ class _Worker:
     def _ask_for_disk(self, size: int) -> bool:
         self._channel.send(messages.WantsDisk(size))
         return self._channel.receive() == messages.Verdict(granted=True)
+
+
+def _limit_heap(size: int) -> None:
+    """SQLite can bound only a whole process. Near the soft limit it gives up cached pages."""
+    apsw.hard_heap_limit(size)
+    apsw.soft_heap_limit(size)
+
+
+def _read_schema(connection: UntrustedConnection) -> bool:
+    """Again, if it has changed: SQLite refuses some statements by the old one without a look."""
+    try:
+        connection.execute("SELECT 1 FROM sqlite_schema LIMIT 0")
+    except StateError:
+        return False
+    return True
 
 
 def main(bounds: Bounds) -> None:

@@ -11,14 +11,18 @@ from typing import Any
 
 import apsw
 
+from wasmllm.capabilities.state.local import LocalConnection
 from wasmllm.capabilities.state.remote import RemoteConnection
 from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
 from wasmllm.ledger import Charge
 from wasmllm.sandbox import Guest, Items
-from wasmllm.sql.connection import CACHE_KIB, Bounds, Busy, Connection, StateError, Table, connect
+from wasmllm.sql.connection import CACHE_KIB, Bounds, Busy, FullLog, StateError, Table, connect
 
 LOCK_PATIENCE_SECONDS = 30
+
+_FULL_LOG_ATTEMPTS = 16
+"""With their pauses, they give readers about a quarter of a second."""
 
 
 def bounds_of(limits: Limits) -> Bounds:
@@ -55,36 +59,30 @@ class Database:
 
 
 class Session:
-    """Never pooled, so no transaction, temporary table or setting passes to the next request.
-
-    Without a `connection` it makes one in this process, which is only for the host's own SQL.
-    """
+    """One guest's use of a connection, which it closes."""
 
     def __init__(
-        self, database: Database, guest: Guest, connection: RemoteConnection | None = None
+        self, database: Database, guest: Guest, connection: LocalConnection | RemoteConnection
     ) -> None:
-        self._database, self._guest = database, guest
+        self._database, self._guest, self._connection = database, guest, connection
         self.bounds = bounds_of(guest.limits)
         self._cache = guest.charge(CACHE_KIB << 10)
-        self._result = Charge(guest.ledger.memory)
+        self._result = Charge(guest.ledger.memory) if guest.ledger.memory.is_limited else None
         """The last, which a paused guest may still be receiving."""
-        self._connection = connection or Connection(database.path, self.bounds)
 
     def execute(self, statement: str, parameters: Sequence[Any] = ()) -> Table:
         """Waits its turn while another session writes."""
-        patience, pause = time.monotonic() + LOCK_PATIENCE_SECONDS, 0.001
         try:
-            while True:
-                self._guest.pace()
-                try:
-                    return self._held(self._connection.execute(statement, parameters))
-                except Busy:
-                    if time.monotonic() >= patience:
-                        raise
-                self._wait_in_line(patience, random.uniform(0, pause))
-                pause = min(2 * pause, 0.05)
+            self._guest.pace()
+            try:
+                table = self._connection.execute(statement, parameters)
+            except Busy:
+                table = self._try_again(statement, parameters)
         finally:
             self._note_lock()
+        if self._result:
+            self._result.resize(sum(map(sys.getsizeof, itertools.chain(table[1], *table[1]))))
+        return table
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -106,13 +104,28 @@ class Session:
         """Rolls back what was not committed."""
         self._connection.close()
         self._cache.close()
-        self._result.close()
+        if self._result:
+            self._result.close()
         self._note_lock()
 
-    def _held(self, table: Table) -> Table:
-        if self._guest.ledger.memory.is_limited:
-            self._result.resize(sum(map(sys.getsizeof, itertools.chain(table[1], *table[1]))))
-        return table
+    def _try_again(self, statement: str, parameters: Sequence[Any]) -> Table:
+        patience, pause = time.monotonic() + LOCK_PATIENCE_SECONDS, 0.001
+        attempts_left = _FULL_LOG_ATTEMPTS
+        while True:
+            self._wait_in_line(patience, random.uniform(0, pause))
+            pause = min(2 * pause, 0.05)
+            self._guest.pace()
+            try:
+                return self._connection.execute(statement, parameters)
+            except FullLog:
+                if not (attempts_left := attempts_left - 1) or time.monotonic() >= patience:
+                    raise
+            except Busy as error:
+                if time.monotonic() >= patience:
+                    raise Busy(
+                        f"{error}: a statement waits at most {LOCK_PATIENCE_SECONDS} s for another "
+                        "connection's write; keep transactions short"
+                    ) from None
 
     def _wait_in_line(self, patience: float, pause: float) -> None:
         """Only a lock that no session owns up to is tried again unasked: another process's, or
@@ -134,7 +147,7 @@ class Session:
             return
         if database.writer is self:
             database.writer = None
-        if database.writer is None:
+        if database.writer is None and database.waiting:
             with suppress(IndexError):
                 database.waiting.pop(0).wake()
 

@@ -1,7 +1,7 @@
 """Key-value stores: Spin's interface in its three versions, and wasi:keyvalue."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,15 +73,17 @@ class Snapshot:
 
 
 class KeyValue:
-    def __init__(self, guest: Guest, stores: Mapping[str, Database]) -> None:
-        self._guest = guest
+    def __init__(
+        self, guest: Guest, stores: Mapping[str, Database], connect: Callable[[Database], Session]
+    ) -> None:
+        self._guest, self._connect = guest, connect
         self._labels = Labels(guest, "key_value_stores", stores)
         self._sessions: dict[Database, Session] = {}
 
     def open(self, label: str) -> Store:
         database = self._labels.require(label)
         if database not in self._sessions:
-            self._sessions[database] = Session(database, self._guest)
+            self._sessions[database] = self._connect(database)
         return Store(self._sessions[database], label)
 
     store_open = open

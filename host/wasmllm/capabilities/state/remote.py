@@ -5,14 +5,14 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from wasmllm.ledger import Account, Charge
-from wasmllm.sandbox import SLICE_SECONDS, Guest
+from wasmllm.sandbox import SLICE_SECONDS, Guest, Interrupted
 from wasmllm.sql import messages
 from wasmllm.sql.connection import StateError, Table
 from wasmllm.sql.pool import Pool
@@ -28,29 +28,35 @@ class Loan:
 
     def __init__(self, guest: Guest, pool: Pool, disk: Account) -> None:
         self._guest, self._pool = guest, pool
-        self._process = Charge(guest.ledger.memory, _WORKER_BYTES)
-        self._worker = pool.borrow()
+        self._is_running, self._is_weighed = False, guest.ledger.memory.is_limited
+        with ExitStack() as stack:
+            self._process = Charge(guest.ledger.memory, _WORKER_BYTES)
+            stack.enter_context(guest.on_cancel(self._interrupt))
+            self._worker = pool.borrow()
+            self._on_cancel = stack.pop_all()
+        self._worker.channel.tick_every(SLICE_SECONDS)
         self._heap = guest.charge()
         self._disk = Charge(disk)
         self._numbers = itertools.count()
         self._open: set[int] = set()
+        """The connections that the worker has heard of."""
         self._has_warned = False
         self.has_ended = False
 
     def connect(self, path: Path) -> "RemoteConnection":
-        self._open.add(number := next(self._numbers))
-        return RemoteConnection(self, number, os.fsencode(path))
+        return RemoteConnection(self, next(self._numbers), os.fsencode(path))
 
     def execute(
         self, number: int, path: bytes, statement: str, parameters: Sequence[Any]
     ) -> messages.Executed:
         if self.has_ended:
             raise StateError("the connection was lost, and rolled back; open it again")
-        room = self._heap.size + self._guest.spare_memory()
-        command = messages.Execute(number, path, statement, list(parameters), room)
+        room = max(1, self._heap.size + self._guest.spare_memory())  # Zero would be no limit.
+        self._open.add(number)
         try:
-            with self._guest.on_cancel(self._worker.kill):
-                report = self._await(command)
+            self._is_running = True
+            report = self._await(messages.Execute(number, path, statement, parameters, room))
+            self._is_running = False
             self._guest.check()  # A kill that is on its way must not find the worker lent again.
         except BaseException as error:
             self._worker.kill()
@@ -64,9 +70,12 @@ class Loan:
                 "back; open the database again"
             ) from None
         self._worker.peak_heap_bytes = report.peak_heap_bytes
-        self._disk.resize(min(self._disk.size, report.temporary_bytes))
+        if report.temporary_bytes < self._disk.size:
+            self._disk.resize(report.temporary_bytes)
         self._process.resize(_WORKER_BYTES)
         self._heap.resize(min(room, report.heap_bytes))
+        if self._is_weighed and self._worker.has_grown:
+            self._weigh()  # What SQLite has freed, the process may not have given back.
         if report.failure and report.failure[0] == "full" and not self._has_warned:
             self._has_warned = True  # The guest's error has no room for the cause.
             logger.warning("a write of %s failed: %s", self._guest.name, report.failure[1])
@@ -76,46 +85,44 @@ class Loan:
         if number in self._open and not self.has_ended:
             self._open.remove(number)
             try:
-                self._worker.channel.socket.settimeout(0)
-                self._worker.channel.send(messages.Close(number))
-            except OSError:
+                self._worker.channel.send(messages.Close(number), self._guest.check)
+            except (OSError, Interrupted):
                 self._worker.kill()
+            if not self._open:
+                self._disk.close()
 
     def close(self) -> None:
         if not self.has_ended:
             for number in list(self._open):
                 self.disconnect(number)
             self.has_ended = True
+            self._on_cancel.close()
             self._pool.give_back(self._worker)
             for charge in (self._process, self._heap, self._disk):
                 charge.close()
 
     def _await(self, command: messages.Execute) -> messages.Executed:
+        channel, pace = self._worker.channel, self._pace
+        channel.send(command, pace)
+        while not isinstance(message := channel.receive(pace), messages.Executed):
+            if isinstance(message, messages.Started):
+                # Only the first, which is sent before any SQL can have subverted the worker.
+                self._worker.pid = self._worker.pid or message.pid
+            else:
+                pace()  # A statement that fills files never lets a slice pass in silence.
+                with suppress(OverflowError):
+                    self._disk.resize(max(0, message.temporary_bytes))
+                channel.send(messages.Verdict(self._disk.size == message.temporary_bytes), pace)
+        return message
+
+    def _pace(self) -> None:
         """The worker computes in the guest's turn, which is offered up after each slice."""
-        channel = self._worker.channel
-        answer: messages.Command | None = command
-        while True:
-            if answer:
-                # A time-out of zero would mean something else.
-                channel.socket.settimeout(self._guest.remaining() + 0.001)
-                channel.send(answer)
-            answer = None
-            channel.socket.settimeout(SLICE_SECONDS)
-            try:
-                message = channel.receive()
-            except TimeoutError:
-                self._guest.pace(self._stopped)
-                continue
-            match message:
-                case messages.Started(pid):
-                    # Only the first, which is sent before any SQL can have subverted the worker.
-                    self._worker.pid = self._worker.pid or pid
-                case messages.WantsDisk(size):
-                    with suppress(OverflowError):
-                        self._disk.resize(max(0, size))
-                    answer = messages.Verdict(self._disk.size == size)
-                case messages.Executed() as report:
-                    return report
+        self._guest.pace(self._stopped)
+
+    def _interrupt(self) -> None:
+        """From the thread that cancels the guest. A worker between statements can be kept."""
+        if self._is_running:
+            self._worker.kill()
 
     @contextmanager
     def _stopped(self) -> Iterator[None]:
@@ -124,14 +131,17 @@ class Loan:
         """
         self._signal(signal.SIGSTOP)
         try:
-            # Or any number of paused statements could each hold all that one may.
-            if self._guest.ledger.memory.is_limited and self._worker.pid:
-                with suppress(psutil.Error):
-                    held = psutil.Process(self._worker.pid).memory_full_info().uss
-                    self._process.resize(max(_WORKER_BYTES, held - self._heap.size))
+            if self._is_weighed:
+                self._weigh()  # Or each of many paused statements could hold all that one may.
             yield
         finally:
             self._signal(signal.SIGCONT)
+
+    def _weigh(self) -> None:
+        if self._worker.pid:
+            with suppress(psutil.Error):
+                held = psutil.Process(self._worker.pid).memory_full_info().uss
+                self._process.resize(max(_WORKER_BYTES, held - self._heap.size))
 
     def _signal(self, number: int) -> None:
         # Once a worker has ended, its id may become another process's.

@@ -66,15 +66,18 @@ class Sqlite:
         self._loans = 0
 
     def connection_open(self, label: str) -> Connection:
-        database = self._labels.require(label)
+        return Connection(self.connect(self._labels.require(label)))
+
+    connection_open_async = connection_open
+
+    def connect(self, database: Database) -> Session:
+        """Always a new connection, so that no transaction, table or setting passes to a request."""
         if self._loan is None or self._loan.has_ended:
             if self._loans == _MOST_WORKERS:
                 raise StateError(f"SQL has crashed {self._loans} times, the most for one request")
             self._loan = self._borrow()
             self._loans += 1
-        return Connection(Session(database, self._guest, self._loan.connect(database.path)))
-
-    connection_open_async = connection_open
+        return Session(database, self._guest, self._loan.connect(database.path))
 
     def close(self) -> None:
         if self._loan:
