@@ -228,9 +228,16 @@ def test_many_short_guests_give_way_to_a_neighbours_one_while_it_calls_the_host(
         assert pause_of(machine, many) == pytest.approx(MOMENT_SECONDS)
         machine.now += 2 * MOMENT_SECONDS
         assert not pause_of(machine, many)
-    machine.run(1)
-    assert not pause_of(machine, modest)
-    assert not pause_of(machine, many)
+
+
+def test_the_guest_that_has_computed_longer_gives_way_and_equals_do_not():
+    machine = Machine(4)
+    older = machine.start(tenant("a"))
+    machine.run(50)
+    younger, equal = machine.start(tenant("b")), machine.start(tenant("c"))
+    machine.run(5)
+    pauses = [pause_of(machine, turn) for turn in (older, younger, equal, older, younger)]
+    assert pauses == pytest.approx([0, 0, 0, MOMENT_SECONDS, 0])
 
 
 def test_a_flood_of_arrivals_takes_half_of_the_time_at_most():

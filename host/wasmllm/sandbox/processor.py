@@ -6,7 +6,7 @@ tick of the epoch, and gives it up when it waits. The order is that of start-tim
 
 Turns do not share the GIL, which has no queue: a guest that calls the host in a loop takes it back
 before a waiter has woken, and a small request needs it dozens of times. So such a guest stays out
-of Python for the moment in which a request arrives, or a modest neighbour is at work.
+of Python for the moment in which a request arrives, or a neighbour that has had less is there.
 """
 
 import heapq
@@ -85,7 +85,9 @@ class Processor:
         self._floor = 0.0
         """What the last tenant to get a turn had used. Nobody saves up credit below it."""
         self._order = itertools.count()
-        self._arrival_until = self._neighbour_until = 0.0
+        self._arrival_until = 0.0
+        self._claim: tuple[_Tenant | None, float, float] = None, 0.0, 0.0
+        """Who has asked least of those at work in Python, how much, and until when that counts."""
         self.is_contended = False
         """False only if `pause_for_others` has nothing to do, which saves each host call a call."""
 
@@ -105,13 +107,17 @@ class Processor:
         It takes no lock, as a race costs only one moment.
         """
         now, tenant = self._clock(), turn.tenant
-        is_long = turn.burst + now - turn.since > SLICE_SECONDS
-        if not self._has_company(now):
+        burst = turn.burst + now - turn.since
+        until = self._arrival_until if burst > SLICE_SECONDS else 0.0
+        if self._has_company(now):
+            demand = burst + SLICE_SECONDS * max(0, tenant.running + len(tenant.line) - 1)
+            holder, least, held_until = self._claim
+            if now >= held_until or holder is tenant or demand < least:
+                self._claim = tenant, demand, now + MOMENT_SECONDS
+            elif demand >= least + SLICE_SECONDS / 2:
+                until = max(until, held_until)
+        else:
             self.is_contended = now < self._arrival_until
-        elif not is_long and tenant.running + len(tenant.line) <= 1:
-            self._neighbour_until = now + MOMENT_SECONDS
-            return 0.0
-        until = max(self._neighbour_until, self._arrival_until if is_long else 0.0)
         if (added := until - max(now, tenant.paused_until)) > 0 and now >= tenant.patient_from:
             tenant.patient_from = max(tenant.patient_from, now - _PATIENCE_SECONDS) + 2 * added
             tenant.paused_until = until

@@ -31,6 +31,7 @@ class _Log:
             self._emit(stream)
             if self._left < 0:
                 return
+            self._guest.give_way()
         line += rest
         if len(line) > self._left:
             self._emit(stream)

@@ -64,7 +64,7 @@ class Codec(ABC):
 def _paced(boundary: Boundary, count: int) -> Iterator[int]:
     """Counts, and lets the guest be paused or stopped in the middle of a long list."""
     for index in range(count):
-        if index % 256 == 255:
+        if index % 64 == 63:
             boundary.machine.guest.pace()
         yield index
 

@@ -139,6 +139,7 @@ class Boundary(Memory):
             raise Trap("it asked for a list or a string, but exports no `cabi_realloc`")
         if size >> 32:
             raise Trap("it asked for a value of over 4 GiB")
+        self.machine.guest.give_way()
         pointer = self.machine.call_confined(self._realloc, 0, 0, alignment, size)
         self.check(pointer, size, alignment)
         return pointer
