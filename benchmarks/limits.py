@@ -71,13 +71,9 @@ def generation_cost(name: str, bits: int, work: Work) -> Cost:
         return Cost((weights + 2 * layers * width * work.prompt) * (layers - 1) / layers)
     seen = work.prompt + work.steps / 2
     products = weights + output + 4 * layers * width * seen
-    return Cost(products, weight_bytes(name, bits) / work.streams + 4 * keys * seen)
-
-
-def weight_bytes(name: str, bits: int) -> float:
-    """A block of 32 has a byte for its step. The output layer, or embeddings, keep 8 bits."""
-    config, weights = _shape(name)
-    return (weights * (bits + 0.25) + config["vocab_size"] * config["hidden_size"] * 8.25) / 8
+    # A block of 32 has a byte for its step. The output layer keeps 8 bits.
+    weight_bytes = (weights * (bits + 0.25) + output * 8.25) / 8
+    return Cost(products, weight_bytes / work.streams + 4 * keys * seen)
 
 
 def embedding_cost(name: str, lengths: Sequence[int]) -> Cost:

@@ -122,6 +122,6 @@ def update_page(page: Path, section: str, report: Report) -> None:
 def _number(value: float) -> str:
     if 0.99 < value < 1:
         return f"{value:.4f}"
-    if abs(value) >= 100 or value == int(value):
+    if abs(value) >= 99.95 or value == int(value):
         return f"{value:,.0f}"
     return f"{value:#.3g}"

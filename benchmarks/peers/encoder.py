@@ -22,7 +22,7 @@ class Encoder:
         self._tokenizer.enable_truncation(256)
 
     def embed(self, texts: Sequence[str], batch_size: int = 8) -> NDArray[np.float32]:
-        encoded = [self._tokenizer.encode(text).ids for text in texts]
+        encoded = [each.ids for each in self._tokenizer.encode_batch_fast(list(texts))]
         order = sorted(range(len(texts)), key=lambda index: len(encoded[index]))
         vectors = np.empty((len(texts), 384), np.float32)
         for start in range(0, len(order), batch_size):

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,8 @@ def ready(program: Path, file: Path, threads: int, work: Work) -> Iterator[Calla
         "--threads": threads,
         "--ctx-size": work.streams * (work.prompt + work.steps) + 256,
         "--flash-attn": "on",
-        "-npp": work.prompt,
+        # Each sample is a new process. Its first row touches the buffers, and is not counted.
+        "-npp": f"{min(work.prompt, 512)},{work.prompt}",
         "-ntg": work.steps,
         "-npl": work.streams,
     }
@@ -24,12 +26,13 @@ def ready(program: Path, file: Path, threads: int, work: Work) -> Iterator[Calla
     command += (str(word) for setting in settings.items() for word in setting)
 
     def rate() -> float:
-        output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
-        text = output.decode(errors="replace")
+        with tempfile.TemporaryDirectory() as scratch:  # It leaves a log where it runs.
+            ran = subprocess.run(command, cwd=scratch, capture_output=True)
+        text = (ran.stdout + ran.stderr).decode(errors="replace")
         # Four counts, then the prompt's seconds and rate, then the steps' seconds.
-        row = re.search(r"^(?:\| *\d+ ){4}\| *([\d.]+) \|[^|]*\| *([\d.]+) ", text, re.MULTILINE)
-        if not row:
+        rows = re.findall(r"^(?:\| *\d+ ){4}\| *([\d.]+) \|[^|]*\| *([\d.]+) ", text, re.MULTILINE)
+        if len(rows) != 2:
             raise RuntimeError(f"{program} printed no times:\n{text[-2000:]}")
-        return work.rate(float(row[1]), float(row[2]))
+        return work.rate(*map(float, rows[1]))
 
     yield rate

@@ -30,6 +30,10 @@ def _discard(level: int, text: bytes, data: object) -> None:
     """llama.cpp logs a line for every tensor."""
 
 
+llama_cpp.llama_log_set(_discard, None)
+llama_cpp.llama_backend_init()
+
+
 def system_info() -> str:
     """The version, and the instructions that it was compiled for."""
     features = llama_cpp.llama_print_system_info().decode().removeprefix("CPU : ").split("|")
@@ -39,8 +43,6 @@ def system_info() -> str:
 
 @functools.cache
 def load_model(name: str, quantization: str, calibration: tuple[int, ...] = ()) -> Any:
-    llama_cpp.llama_log_set(_discard, None)
-    llama_cpp.llama_backend_init()
     file = quantized_file(model_path(name), quantization, calibration)
     model = llama_cpp.llama_model_load_from_file(
         bytes(file), llama_cpp.llama_model_default_params()

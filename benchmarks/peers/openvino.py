@@ -45,6 +45,7 @@ class OpenVino:
         command = [str(self._programs / "python"), "-m", f"{__name__}_side", json.dumps(job)]
         root, pipe = Path(__file__).parents[2], subprocess.PIPE
         with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True) as process:
+            _answer(process)  # It is ready. Until then it would take cores from what is timed.
             yield functools.partial(_ask, process)
 
     def _exported(self, name: str, weights: str) -> Path:
@@ -61,8 +62,12 @@ class OpenVino:
 
 
 def _ask(process: subprocess.Popen[str], *arguments: object) -> Any:
-    assert process.stdout
     print(json.dumps(arguments), file=process.stdin, flush=True)
+    return _answer(process)
+
+
+def _answer(process: subprocess.Popen[str]) -> Any:
+    assert process.stdout
     if not (line := process.stdout.readline()):
         raise RuntimeError("OpenVINO's process ended; its error is above")
     return json.loads(line)

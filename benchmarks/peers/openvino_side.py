@@ -58,5 +58,6 @@ def _properties(precision: str, threads: int) -> dict[str, object]:
 if __name__ == "__main__":
     job, *settings = json.loads(sys.argv[1])
     answer = globals()[job](*settings)
+    print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         print(json.dumps(answer(*json.loads(line))), flush=True)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from benchmarks.harness import Bench, Result
 from benchmarks.inputs import PROSE, model_path, prose_tokens, tokenizer
-from benchmarks.limits import weight_bytes
 from benchmarks.loss import measure_loss, native_logits, reference_logits
 from benchmarks.peers.llama import Llama, load_model, quantized_file
-from wasmllm.runners.native import Quantize
+from wasmllm.runners.native import Quantize, packed_file
+from wasmllm.store.directory import read_directory
 
 Setting = tuple[Quantize, Literal["float16", "int8"], list[str]]
 """Our weights and KV, and llama.cpp's types of weights to compare them with."""
@@ -58,8 +58,9 @@ def run(bench: Bench) -> Iterator[Result]:
                     ),
                 }
                 if calibration:
-                    size = quantized_file(path, kind, calibration).stat().st_size
-                    rows["weights"] = "MB", [weight_bytes(name, 4) / 1e6, size / 1e6]
+                    packed = packed_file(read_directory(path), quantize)
+                    files = packed, quantized_file(path, kind, calibration)
+                    rows["weights on disk"] = "MB", [file.stat().st_size / 1e6 for file in files]
                 for title, (unit, (mine, its)) in rows.items():
                     yield Result(f"… {title}", unit, [mine], [its], "llama.cpp", "none")
 
