@@ -251,6 +251,33 @@ def test_a_flood_of_arrivals_takes_half_of_the_time_at_most():
     assert 0.4 < paused / (steps * step) < 0.51
 
 
+@pytest.mark.parametrize("late", [0, 1, 5])
+def test_a_guest_that_wakes_late_gives_way_for_no_longer(late):
+    machine, paused = Machine(2), 0.0
+    long = machine.start(tenant("a"))
+    machine.run(2)
+    end = machine.now + 5
+    while machine.now < end:
+        machine.processor.note_arrival()
+        if seconds := pause_of(machine, long):
+            paused += (seconds := seconds + late * MOMENT_SECONDS)
+        machine.now += seconds or MOMENT_SECONDS / 10
+    assert 0.4 < paused / 5 < 0.51
+
+
+def test_a_guest_gives_way_only_until_its_neighbour_has_computed_as_long():
+    machine = Machine(2)
+    older = machine.start(tenant("a"))
+    machine.run(2)
+    younger, pauses = machine.start(tenant("b")), []
+    for _ in range(100):
+        assert not pause_of(machine, younger)
+        pauses.append(pause_of(machine, older))
+        machine.now += MOMENT_SECONDS
+    assert all(pauses[:14])
+    assert not any(pauses[17:])
+
+
 def test_few_guests_hold_large_values_at_once_and_none_keeps_its_place_for_long():
     machine, holders = Machine(2), set()
     machine.start(tenant("a"), 48)

@@ -57,6 +57,12 @@ class _Tenant:
         """What it will have used when its turns end. The lowest goes first."""
         return self.used + self.running * SLICE_SECONDS / self.weight
 
+    def pause(self, start: float, until: float) -> None:
+        """Time in which several of its guests give way counts once."""
+        if (added := until - max(start, self.paused_until)) > 0:
+            self.patient_from = max(self.patient_from, start - _PATIENCE_SECONDS) + 2 * added
+            self.paused_until = until
+
 
 class Turn:
     """One guest's claim on a core. Its thread passes it to the `Processor`, which may `wake` it."""
@@ -67,6 +73,7 @@ class Turn:
         self.is_loose = False
         """Whether it runs beside the turns."""
         self.since = self.used = self.burst = 0.0
+        self.paused_at: float | None = None
         self.place = math.inf
         """What it had used when it took up the large values that it holds."""
 
@@ -107,6 +114,9 @@ class Processor:
         It takes no lock, as a race costs only one moment.
         """
         now, tenant = self._clock(), turn.tenant
+        if turn.paused_at is not None:
+            turn.burst -= now - turn.paused_at
+            tenant.pause(turn.paused_at, now)  # On a busy machine it wakes late.
         burst = turn.burst + now - turn.since
         until = self._arrival_until if burst > SLICE_SECONDS else 0.0
         if self._has_company(now):
@@ -118,10 +128,11 @@ class Processor:
                 until = max(until, held_until)
         else:
             self.is_contended = now < self._arrival_until
-        if (added := until - max(now, tenant.paused_until)) > 0 and now >= tenant.patient_from:
-            tenant.patient_from = max(tenant.patient_from, now - _PATIENCE_SECONDS) + 2 * added
-            tenant.paused_until = until
-        return max(0.0, min(until, tenant.paused_until) - now)
+        if until > now >= tenant.patient_from:
+            tenant.pause(now, until)
+        seconds = max(0.0, min(until, tenant.paused_until) - now)
+        turn.paused_at = now if seconds else None
+        return seconds
 
     def join(self, ledger: Ledger, wake: Callable[[], object]) -> Turn:
         """Whoever joins must `leave`."""
