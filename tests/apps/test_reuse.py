@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.apps import STATE, write_manifest
 from tests.support.mock_server import mock_server, reply
 from tests.support.python_apps import GRANTS, says, write_model
 from tests.support.server import serve
+from wasmllm import allocator
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.ledger import Ledger
 from wasmllm.sandbox import Guest
@@ -102,6 +104,20 @@ def test_one_that_waits_is_charged_what_it_has_grown_to(mib, waits):
     guest.requests_left, guest.gauge = 1, Gauge(guest.ledger.memory, lambda: mib << 20)
     guest.end_request()
     assert (guest.is_waiting, guest.ledger.memory.held) == (waits, waits << 20)
+
+
+@pytest.mark.parametrize("requests_left", [0, 1])
+@pytest.mark.parametrize(("mib", "times"), [(1, 0), (64, 1)])
+def test_much_memory_goes_back_to_the_system_with_its_request(
+    monkeypatch, requests_left, mib, times
+):
+    monkeypatch.setattr(allocator, "return_free_memory", give_back := Mock())
+    guest = Guest("app")
+    guest.requests_left = requests_left
+    guest.charge(mib << 20).close()
+    for end in (guest.end_request, guest.close):
+        end()
+        assert give_back.call_count == times
 
 
 @pytest.mark.parametrize(("path", "answer"), [("/keep-a-lock", 2), ("/exit", 500), ("/trap", 500)])

@@ -145,7 +145,7 @@ class Guest:
         except LimitExceeded:
             return self.close()
         self.is_waiting = True
-        return None
+        return self._return_memory()
 
     def renew(self) -> None:
         """For its next request, whose time runs from now."""
@@ -159,6 +159,9 @@ class Guest:
         self._free(self._deferred, with_handles=True)
         self.hosts.clear()
         self.failure = self.prepare = None
+        self._return_memory()
+
+    def _return_memory(self) -> None:
         if self._memory.peak > 2 * allocator.LARGE_BYTES:
             self._memory.peak = 0
             allocator.return_free_memory()
