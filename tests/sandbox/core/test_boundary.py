@@ -247,6 +247,20 @@ def test_a_library_loses_its_unused_exports_but_not_its_references_to_them(run):
     assert list(Outline(modules[1]).exports) == ["used"]
 
 
+def test_each_instance_is_linked_to_its_own_library_whatever_came_before(load):
+    library = """(core module $library (global $count (mut i32) (i32.const 0))
+        (func (export "count") (result i32)
+          (global.get $count) (global.set $count (i32.const 1))))
+      (core instance $library (instantiate $library))
+      (alias core export $library "count" (core func $count))"""
+    core = '(import "host" "count" (func $count (result i32)))'
+    program = load(wat.command("(call $count)", library, ["count"], core))
+    for _ in range(2):
+        with program.instantiate(Guest("a")) as first, program.instantiate(Guest("b")) as second:
+            assert [first.call(*RUN), second.call(*RUN)] == [Ok(), Ok()]
+            assert isinstance(first.call(*RUN), Err)
+
+
 def composed(more=""):
     return f"""(component {wat.command("(i32.const 0)")} {more}
       (instance $inner (instantiate 0))

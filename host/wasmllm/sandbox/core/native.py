@@ -7,6 +7,7 @@ of every call into a guest, so a mistake in a plan gives an error.
 import ctypes
 import functools
 import struct
+from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_size_t, c_void_p, py_object
 from typing import Any
@@ -39,7 +40,6 @@ _define_function = declare(
     quick, "wasmtime_linker_define_func_unchecked", _P, _P, *_NAME, *_NAME, _P, _P, py_object, _P
 )
 _clone_linker = declare(quick, "wasmtime_linker_clone", _P, _P)
-_delete_linker = declare(quick, "wasmtime_linker_delete", None, _P)
 _export = declare(quick, "wasmtime_instance_export_get", c_bool, _P, _P, *_NAME, _P)
 _memory_data = declare(quick, "wasmtime_memory_data", _P, _P, _P)
 _memory_size = declare(quick, "wasmtime_memory_data_size", c_size_t, _P, _P)
@@ -90,26 +90,45 @@ def _on_call(function: HostFunction, caller: int, values: int, _: int) -> int | 
     return None
 
 
-def instantiate(
-    linker: Linker, store: int, modules: Sequence[Module], linked: frozenset[int], made: list[Any]
-) -> None:
-    """Add an instance of each module to `made`. The later ones can import from those `linked`."""
-    trap = c_void_p()
-    own = _clone_linker(linker.ptr()) if linked else None
-    try:
-        for number, module in enumerate(modules):
-            instance = ctypes.byref(ffi.wasmtime_instance_t())
-            error = _instantiate(
-                own or linker.ptr(), store, module.ptr(), instance, ctypes.byref(trap)
-            )
-            _check(error, trap)
-            made.append(instance)
-            if number in linked:
-                name = plan.label(number).encode()
-                _check(_define_instance(own, store, name, len(name), instance), trap)
-    finally:
-        if own:
-            _delete_linker(own)
+class _Copy(Linker):
+    def __init__(self, linker: Linker) -> None:
+        pointer = ctypes.cast(_clone_linker(linker.ptr()), ctypes.POINTER(ffi.wasmtime_linker_t))
+        self._set_ptr(pointer)
+
+
+class Wiring:
+    """Modules, of which the later ones can import from those that are `linked`.
+
+    An instance's exports are defined in a copy of the linker, which must allow shadowing. The copy
+    is used again, as it knows their thousands of names by then. What it holds of an earlier store
+    is shadowed before any module asks for it.
+    """
+
+    def __init__(self, linker: Linker, modules: Sequence[Module], linked: frozenset[int]) -> None:
+        self._linker, self._modules, self._linked = linker, modules, linked
+        self._idle: deque[Linker] = deque(maxlen=1)
+
+    def instantiate(self, store: int, made: list[Any]) -> None:
+        """Add an instance of each module to `made`."""
+        try:
+            linker = self._idle.pop()
+        except IndexError:
+            linker = _Copy(self._linker) if self._linked else self._linker
+        own, trap = linker.ptr(), c_void_p()
+        try:
+            for number, module in enumerate(self._modules):
+                instance = ctypes.byref(ffi.wasmtime_instance_t())
+                _check(_instantiate(own, store, module.ptr(), instance, ctypes.byref(trap)), trap)
+                made.append(instance)
+                if number in self._linked:
+                    name = plan.label(number).encode()
+                    _check(_define_instance(own, store, name, len(name), instance), trap)
+        finally:
+            self._idle.append(linker)
+
+    def close(self) -> None:
+        for each in (*self._idle, self._linker, *self._modules):
+            each.close()
 
 
 class Extern:

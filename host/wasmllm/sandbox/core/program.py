@@ -31,6 +31,7 @@ class CoreProgram(Program):
         self._modules, self._plan = modules, plan
         self._linker = Linker(engine)
         self._linker.allow_shadowing = True  # A module may import one function twice.
+        self._wiring = native.Wiring(self._linker, [x.code for x in modules], plan.linked)
         self._entries: dict[tuple[str, str], calls.Entry] = {}
         self._builtins: dict[int, tuple[CoreType, native.Body]] = {}
         """By identity: many imports may name one, and even to hash its type can take long."""
@@ -51,9 +52,7 @@ class CoreProgram(Program):
         return CoreProgram(engine, self._linkage, modules, self._plan)
 
     def close(self) -> None:
-        self._linker.close()
-        for module in self._modules:
-            module.code.close()
+        self._wiring.close()
 
     def entry(self, interface: str, function: str) -> calls.Entry:
         if (interface, function) not in self._entries:
@@ -106,8 +105,7 @@ class CoreProgram(Program):
         plan, machine = self._plan, Machine(context.address, self._plan)
         enter = functools.partial(self._enter, machine)
         enter(context)
-        modules = [module.code for module in self._modules]
-        native.instantiate(self._linker, context.address, modules, plan.linked, machine.instances)
+        self._wiring.instantiate(context.address, machine.instances)
         if plan.initializer:
             machine.call(plan.initializer)
         return enter
