@@ -86,11 +86,9 @@ class Caller:
 
     def _submit(self, request: Request[Result]) -> Call[Result]:
         self._calls.append(call := self.backend.submit(request))
-        if self.deadline.was_cut_short:  # This thread may outlive its request.
+        if self.deadline.was_cut_short:  # This thread may outlive its request, and submit more.
             call.close()
-            raise InferenceError(
-                ErrorKind.RUNTIME, "the request has ended"
-            )  # Or more would follow.
+            raise InferenceError(ErrorKind.RUNTIME, "the request has ended")
         return call
 
 

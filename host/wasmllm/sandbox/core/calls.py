@@ -58,11 +58,11 @@ def lower(signature: Signature, answer: Answer, target: Lowered) -> tuple[CoreTy
     is_future = isinstance(signature.result, StreamType)
 
     def deliver(boundary: Boundary, value: Any, flat: Sequence[int]) -> int | None:
+        bits = None
         if result.is_indirect:
             result.store(boundary, value, flat[-1])
-            bits = None
-        else:
-            bits = next(iter(result.values.lower(boundary, value)), None)
+        elif result.flat:
+            [bits] = result.values.lower(boundary, value)
         boundary.machine.guest.transit.settle()
         return bits
 
@@ -70,7 +70,7 @@ def lower(signature: Signature, answer: Answer, target: Lowered) -> tuple[CoreTy
         if is_confined:
             require_leave(machine)
         boundary = machine.boundary(options)
-        value = answer(machine.guest, list(parameters.lift(boundary, flat)))
+        value = answer(machine.guest, [*parameters.lift(boundary, flat)] if flat else [])
         if is_future or not isinstance(value, Pending):
             bits = deliver(boundary, value, flat)
             return RETURNED if is_async else bits

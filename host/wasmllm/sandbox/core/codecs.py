@@ -409,7 +409,9 @@ def _named_cases(cases: dict[str, Type | None], make: Callable[[str, Any], Any])
 
 
 def _split_result(value: Any) -> tuple[int, Any]:
-    return int(isinstance(value, Err)), value.value if isinstance(value, Ok | Err) else value
+    if isinstance(value, Err):
+        return 1, value.value
+    return 0, value.value if isinstance(value, Ok) else value
 
 
 def _shared(letters: set[str]) -> str:
