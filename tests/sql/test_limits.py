@@ -15,7 +15,6 @@ from tests.support.guests import ROOT
 from tests.support.server import eventually
 from wasmllm.capabilities.state import database, remote
 from wasmllm.capabilities.state.key_value import KeyValue
-from wasmllm.capabilities.state.sqlite import Sqlite
 from wasmllm.sandbox import Interrupted
 from wasmllm.sql.connection import StateError
 from wasmllm.sql.pool import IDLE_WORKERS
@@ -241,11 +240,13 @@ def test_writers_and_readers_of_a_small_file_take_turns_with_its_log(open_app, m
         list(threads.map(use, [app.connect() for _ in range(3)]))
 
 
-def test_a_write_whose_result_is_refused_is_not_committed(open_app):
+@pytest.mark.parametrize("returned", ["data", ", ".join("*" * 50)], ids=["values", "names"])
+def test_a_write_whose_result_is_refused_is_not_committed(open_app, returned):
     sql = open_app(host_memory_mib=16).connect()
-    sql("CREATE TABLE t (i, data)")
+    sql(f"CREATE TABLE t ({'i' * 50_000}, data)")
+    size = 100_000 if returned == "data" else 1
     with pytest.raises(StateError, match="over 2 MiB"):
-        sql(f"INSERT INTO t {rows(30, 100_000)} RETURNING data")
+        sql(f"INSERT INTO t {rows(30, size)} RETURNING {returned}")
     sql("INSERT INTO t VALUES (1, 2)")
     assert sql("SELECT count(*) FROM t") == [(1,)]
 
@@ -274,6 +275,39 @@ def test_closing_gives_back_the_room_for_temporary_files(open_app):
     first, fill = app.connect(), f"CREATE TEMP TABLE t AS {rows(60, 100_000)}"
     first(fill), first.connection.close()
     app.connect()(fill)
+
+
+def test_a_closing_whose_rollback_lengthens_a_temporary_file_loses_no_later_command(open_app):
+    app = open_app()
+    first = app.connect(app.guest(timeout=20))
+    second, process = app.connect(first.guest), first.process()
+    second("CREATE TABLE kept (a)"), second("BEGIN"), second("INSERT INTO kept VALUES (1)")
+    first(f"CREATE TEMP TABLE t AS {rows(100, 3000)}"), first("BEGIN")
+    while temporary_bytes(process) < 40_000:  # Only the table's first pages have left the cache.
+        first(f"INSERT INTO t {rows(5, 3000)}")
+    first.connection.close(), second.connection.close()
+    assert app.connect(first.guest)("INSERT INTO kept VALUES (2) RETURNING rowid") == [(1,)]
+
+
+def test_an_idle_worker_loads_no_large_schema(open_app):
+    app = open_app()
+    early, builder = app.connect(), app.connect()
+    process = early.process()
+    for number in range(30):
+        builder(f"CREATE VIEW v{number} AS SELECT '{'x' * 500_000}'")
+    early.guest.close()
+    eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
+    assert process.memory_full_info().uss < 16 * MIB
+    assert app.connect()("SELECT count(*) FROM v29") == [(1,)]
+
+
+def test_a_statement_that_has_run_keeps_no_large_value(open_app):
+    app = open_app(host_memory_mib=16)
+    sql, store, before = app.connect(), app.store(), apsw.memory_used()
+    store.set("key", bytes(1_900_000)), store.get("k" * 1_900_000)
+    assert apsw.memory_used() - before < MIB
+    for number in range(20):
+        assert sql(f"SELECT {number}, length(?)", bytes(1_900_000)) == [(number, 1_900_000)]
 
 
 def test_a_worker_that_lags_behind_many_closings_is_kept(open_app):

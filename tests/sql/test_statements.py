@@ -139,6 +139,8 @@ def test_values_beyond_the_last_name_are_passed_over_as_in_the_first_release(ope
     sql = open_app().connect()
     assert sql("SELECT $1, :b, $1, '@c'", 1, 2, 3) == [(1, 2, 1, "@c")]
     assert sql("SELECT 1", 2) == [(1,)]
+    sql("CREATE TABLE t AS VALUES (1), (1)")
+    assert sql("DELETE FROM t RETURNING :a LIMIT 1", 7, 8) == [(7,)]
 
 
 def test_a_statement_takes_as_many_parameters_as_in_debians_sqlite(open_app):

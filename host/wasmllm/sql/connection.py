@@ -18,6 +18,8 @@ _KEPT_LOG_BYTES = 8 << 20
 _CHECKPOINT_PAGES = 1000
 """SQLite's default."""
 _PACED_BYTES = 64 << 10
+_CACHED_BYTES = 64 << 10
+"""apsw keeps a statement's last parameters with it, so one with larger ones is not kept."""
 _MESSAGE_CHARACTERS = 4096
 
 Row = tuple[Any, ...]
@@ -142,7 +144,7 @@ class Connection:
                     raise apsw.BindingsError(f"it takes {wanted} values, and got {len(parameters)}")
                 if not cursor.is_readonly or connection.in_transaction:
                     self._bound_log(connection, writes=not cursor.is_readonly)
-                columns = [name for name, _ in cursor.get_description()]
+                columns = self._names(cursor.get_description())
             return True
 
         if "\0" in statement:
@@ -151,12 +153,13 @@ class Connection:
         cursor.exec_trace = admit
         rows: list[Row] = []
         size, checked_at = 0, 0
+        can_cache = size_of(parameters) <= _CACHED_BYTES
         try:
-            for row in cursor.execute(statement, parameters):
+            for row in cursor.execute(statement, parameters, can_cache=can_cache):
                 if not rows:
                     # It was compiled again if another connection had changed a table. apsw keeps
                     # each form of description once it is made, so this asks for the other.
-                    columns = [column[0] for column in cursor.description]
+                    columns = self._names(cursor.description)
                 size += size_of(row)
                 if size > self._result_bytes:
                     raise self._bounds.too_large()
@@ -169,9 +172,13 @@ class Connection:
             cursor.close(force=True)
             connection.set_commit_hook(None)
             raise
-        if columns and sum(map(len, columns)) > self._result_bytes:
-            raise self._bounds.too_large()
         return columns or [], rows
+
+    def _names(self, description: Sequence[Row]) -> list[str]:
+        names = [column[0] for column in description]
+        if sum(map(len, names)) > self._result_bytes:
+            raise self._bounds.too_large()
+        return names
 
     def _bound_log(self, connection: apsw.Connection, writes: bool) -> None:
         """No write begins on a full log, and one transaction adds at most the file's size to it.
@@ -223,7 +230,7 @@ class Connection:
         return StateError(str(error)[:_MESSAGE_CHARACTERS])
 
 
-def size_of(row: Row) -> int:
+def size_of(row: Sequence[Any]) -> int:
     size = _VALUE_BYTES * len(row)
     for value in row:
         if isinstance(value, _SIZED):

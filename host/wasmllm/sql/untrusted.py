@@ -64,9 +64,10 @@ class UntrustedConnection(Connection):
             with parameters.as_calls(connection, statement, values) as fewer:
                 return self._run(connection, *fewer, pace)
         try:
-            return super()._run(connection, statement, values, pace)
-        except apsw.SQLError as error:
-            return super()._run(connection, rewrite(connection, statement, error), values, pace)
+            try:
+                return super()._run(connection, statement, values, pace)
+            except apsw.SQLError as error:
+                return super()._run(connection, rewrite(connection, statement, error), values, pace)
         except apsw.BindingsError:
             # Where all have names, values beyond the last are passed over.
             if "?" in statement or (wanted := parameters.count(statement)) >= len(values):

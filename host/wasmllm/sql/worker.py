@@ -34,12 +34,15 @@ class _Worker:
         self._spare: UntrustedConnection | None = None
         """To that file, and never used."""
         self._heap_limit = 0
+        self._is_awaited = False
+        """Whether the host waits for a report, and so would answer a question."""
         self._temporary = TemporaryFiles(self._ask_for_disk)
 
     def serve(self) -> None:
         self._channel.send(messages.Started(os.getpid()))
         while True:
             command = self._channel.receive()
+            self._is_awaited = isinstance(command, messages.Execute)
             if isinstance(command, messages.Execute):
                 self._channel.send(self._execute(command))
             elif isinstance(command, messages.Close):
@@ -58,11 +61,12 @@ class _Worker:
         """The next connection is opened now, while nobody waits for it."""
         _limit_heap(0)  # Rolling back may need memory.
         self._connections.pop(number).close()
-        _limit_heap(self._heap_limit)
         self._temporary.settle()
         if not self._connections and apsw.memory_high_water() < _SMALL_HEAP_BYTES:
+            _limit_heap(_SMALL_HEAP_BYTES)  # The schema may have grown, and nobody is charged.
             self._spare = self._connect(self._path)
             _read_schema(self._spare)
+        _limit_heap(self._heap_limit)
 
     def _execute(self, command: messages.Execute) -> messages.Executed:
         if command.heap_limit != self._heap_limit:
@@ -97,6 +101,8 @@ class _Worker:
         return next(kinds), str(error)
 
     def _ask_for_disk(self, size: int) -> bool:
+        if not self._is_awaited:
+            return False  # A closing connection rolls back a file that it is about to delete.
         self._channel.send(messages.WantsDisk(size))
         return self._channel.receive() == messages.Verdict(granted=True)
 
