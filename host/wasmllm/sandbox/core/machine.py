@@ -1,6 +1,5 @@
 """One running guest: its core instances, its handles and its tasks."""
 
-import functools
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -71,14 +70,16 @@ class Machine:
     def memory(self, export: Export | None) -> native.LinearMemory:
         if export is None:
             raise Trap("it passed an address, but exports no `memory` of 32 bits")
-        return native.LinearMemory(self._store, self._instance(export), export.name, plan.MEMORY)
+        if (memory := self._memories.get(export)) is None:
+            instance = self._instance(export)
+            memory = native.LinearMemory(self._store, instance, export.name, plan.MEMORY)
+            self._memories[export] = memory
+        return memory
 
     def memory_sizes(self, exports: Iterable[Export]) -> Collection[int]:
         """Of those that have been made. One memory may have several names."""
-        for export in exports:
-            if export.instance < len(self.instances) and export not in self._memories:
-                self._memories[export] = self.memory(export)
-        return dict(memory.extent() for memory in self._memories.values()).values()
+        made = (export for export in exports if export.instance < len(self.instances))
+        return dict(self.memory(export).extent() for export in made).values()
 
     def add(self, kind: str, item: object) -> int:
         self._kinds[handle := self.guest.add(item)] = kind
@@ -126,8 +127,7 @@ class Boundary(Memory):
     """The memory and the allocator that a function's values cross through."""
 
     def __init__(self, machine: Machine, options: Options) -> None:
-        memory = functools.cache(lambda: machine.memory(options.memory))
-        super().__init__(lambda: memory().view())
+        super().__init__(lambda: machine.memory(options.memory).view())
         self.machine = machine
         self._realloc = options.realloc
 
