@@ -19,6 +19,7 @@ from wasmllm.config.manifest import load_manifest
 from wasmllm.config.runtime import load_runtime_config
 from wasmllm.errors import ComponentError
 from wasmllm.ledger import Ledgers
+from wasmllm.sandbox import Spares
 from wasmllm.wasi.http import HANDLE, Outbound
 from wasmllm.wasi.http.messages import IncomingRequest, RequestHead, ResponseOutparam
 from wasmllm.wasi.http.pipe import Pipe
@@ -109,6 +110,19 @@ def test_a_new_version_opens_beside_the_old_which_closes_when_its_calls_end(tmp_
         assert (slow.result(), closed.result(), count(new).result()) == (2, None, 3)
         with pytest.raises(ComponentError, match="app has been closed"):
             count(old)
+
+
+def test_an_app_starts_its_spare_instances_on_one_thread_at_a_time(tmp_path, config, host):
+    began, go = threading.Event(), threading.Event()
+    with (
+        host.open(Deployment([manifest(tmp_path)], config, Settings())) as [app],
+        patch.object(Spares, "refill", side_effect=lambda: began.set() or go.wait(60)) as refill,
+    ):
+        assert count(app).result() == 1
+        began.wait(60)
+        assert [count(app).result(60) for _ in range(2)] == [2, 3]
+        assert refill.call_count == 1
+        go.set()
 
 
 def test_one_bad_component_opens_nothing_and_touches_no_state(tmp_path, config, host):

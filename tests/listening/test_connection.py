@@ -1,11 +1,14 @@
 import asyncio
 import re
+import sys
 from contextlib import asynccontextmanager, closing
 
 import pytest
 import uvicorn
 
 from wasmllm.listening import Client, connection
+
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has POLLRDHUP")
 
 
 class Bounded(connection.Connection):
@@ -99,3 +102,30 @@ def test_an_answer_can_be_cut_while_another_request_waits_behind_it(caplog):
 
     assert asyncio.run(main()).count(b"HTTP/1.1") == 1
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"POST / HTTP/1.1\r\ncontent-length: 70000\r\n\r\n" + bytes(70_000),
+        pytest.param(
+            b"POST / HTTP/1.1\r\ncontent-length: 80000\r\n\r\n" + bytes(70_000), marks=ON_LINUX
+        ),
+        pytest.param(b"GET / HTTP/1.1\r\n\r\n" * 2, marks=ON_LINUX),
+    ],
+    ids=["a large body", "part of one", "two requests"],
+)
+def test_a_client_that_leaves_is_missed_though_nobody_reads(sent):
+    async def main():
+        began, left = asyncio.Event(), asyncio.Event()
+
+        async def app(scope, receive, send):
+            Client(scope, receive, send).on_leaving(left.set)
+            began.set()
+            await left.wait()
+
+        async with connect(app, sent):
+            await began.wait()
+        return await asyncio.wait_for(left.wait(), 60)
+
+    assert asyncio.run(main())
