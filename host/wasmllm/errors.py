@@ -54,8 +54,11 @@ class InferenceError(WasmllmError):
 def unexpected(error: BaseException, log: logging.Logger) -> InferenceError:
     """What to tell a caller of any exception. The details of a foreign one go to the log alone."""
     if isinstance(error, InferenceError):
-        return error
-    log.error("a request failed", exc_info=error)
-    return InferenceError(
-        ErrorKind.RUNTIME, f"the request failed with {type(error).__name__}; see the host's log"
-    )
+        answer = error
+    else:
+        log.error("a request failed", exc_info=error)
+        message = f"the request failed with {type(error).__name__}; see the host's log"
+        answer = InferenceError(ErrorKind.RUNTIME, message)
+    # Its frames would keep all that the request held, in a cycle, until the collector came by.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return answer

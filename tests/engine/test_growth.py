@@ -1,5 +1,6 @@
 """What a grammar takes while it is followed counts against its request and its tenant."""
 
+import gc
 import mmap
 import sys
 
@@ -46,7 +47,15 @@ def test_memory_that_is_given_back_at_once_does_not_add_up():
             touched(growth.GrammarMemory().meter("other"), 2).close()
 
 
-def test_a_grammar_that_grows_with_each_token_fails_alone():
+@pytest.fixture
+def _no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collector")
+def test_a_grammar_that_grows_with_each_token_fails_alone_and_is_freed_at_once():
     model = stand_in(lambda tokens: np.zeros(VOCABULARY))
     driver = Driver(model, max_total_tokens=4096)
     growing = Regex(r"[a-z ]*[a-m][a-z ]{90000}\x00")
@@ -55,3 +64,4 @@ def test_a_grammar_that_grows_with_each_token_fails_alone():
     driver.finish()
     assert "may take: 12 MiB of memory" in driver.endings[greedy].message
     assert len(driver.result(plain).text) == 9
+    assert not driver.engine._intake._grammar_memory._accounts

@@ -3,7 +3,6 @@
 So on Linux the system is asked, around each call, how many new pages the calling thread touched.
 """
 
-import ctypes
 import resource
 import sys
 import threading
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from wasmllm.allocator import return_free_memory
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.ledger import RETRY_SECONDS, Account, Charge
 
@@ -36,8 +36,7 @@ class GrammarMemory:
             # Freed pages that the allocator kept would be used again, uncounted.
             if self.freed_bytes > _UNTRIMMED_BYTES:
                 self.freed_bytes = 0
-                with suppress(AttributeError):
-                    ctypes.CDLL(None).malloc_trim(0)
+                return_free_memory()
             account = self._accounts.setdefault(tenant, Account(TENANT_MIB << 20, _tenant_refusal))
         return Meter(self, Account(REQUEST_MIB << 20, _request_refusal, within=account))
 
