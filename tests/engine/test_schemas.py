@@ -17,6 +17,7 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLTokenizer
 from pydantic import Field
 
 from tests.support.engines import load
@@ -169,3 +170,9 @@ def test_no_zod_type_fails_as_a_tool_and_a_strict_one_validates():
     ]
     assert zod(calls=calls) == []
     assert {name for name, texts in calls if not texts} == {"lookAhead", "duration"}
+
+
+@pytest.mark.parametrize("rule", [{"const": 2**53 + 1}, {"enum": [1, 2**53 + 1]}])
+def test_a_number_that_would_be_rounded_is_left_to_the_model(rule):
+    source = json_rule(json.dumps({"type": "integer", **rule}), "it", strict=False)
+    assert Grammar(LLTokenizer("byte"), f"start: {source}").fits_after(str(2**53 + 1))

@@ -76,7 +76,7 @@ def json_rule(source: str, what: str, *, strict: bool, for_tool: bool = False) -
 
 
 def _rewrite(root: Schema, nodes: list[Schema], strict: bool, for_tool: bool) -> list[str]:
-    """In place. Returns the keywords that will not be enforced as they were written."""
+    """In place. Returns the keywords that had to go."""
     references = [node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)]
     may_move_values = not any("/additionalProperties" in each for each in references)
     _drop_idle_ids(root, references)
@@ -94,8 +94,8 @@ def _rewrite(root: Schema, nodes: list[Schema], strict: bool, for_tool: bool) ->
             _restate_names(root, node)
         _restate_trivial(node)
         dropped += _restate_strings(node)
-        dropped += (key for key in ("const", "enum") if _would_be_rounded(node.get(key)))
-        for keyword in _BEYOND_A_GRAMMAR:
+        rounded = [key for key in ("const", "enum") if _would_be_rounded(node.get(key))]
+        for keyword in (*rounded, *_BEYOND_A_GRAMMAR):
             if keyword in node:
                 del node[keyword]
                 dropped.append(keyword)
