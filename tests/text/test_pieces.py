@@ -1,6 +1,7 @@
 """A text in pieces has the tokens that the library gives it whole."""
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -77,3 +78,12 @@ def test_an_overlong_prompt_is_read_no_further_than_its_limit(monkeypatch, as_ch
     with pytest.raises(InferenceError, match=r"over 400 tokens.*`max_input_tokens`") as refusal:
         driver.run(request(prompt))
     assert (refusal.value.kind, max(read) < 2000) == (ErrorKind.TOO_LONG, True)
+
+
+@pytest.mark.parametrize("length", [350, 351, 352])
+def test_a_run_of_digits_of_any_kind_is_counted_from_its_start(length):
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE({"²": 0, "1": 1, "11": 2}, [("1", "1")]))
+    raw.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\p{N}{1,3}"), "isolated")
+    text = "²" * length + "1" * 6
+    parts = pieces.in_pieces(text, raw.encode, pieces.ANY_LETTER, pieces.ANY_TEXT)
+    assert [id for part in parts for id in part.ids] == raw.encode(text).ids

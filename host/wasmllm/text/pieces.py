@@ -57,7 +57,9 @@ def in_pieces(
     """Their tokens, one after another, are those that `encode` gives the whole text."""
 
     def seam_after(place: int) -> int:
-        return found.start() if (found := seams.search(text, place)) else len(text)
+        # To `re`, ² and ½ are letters. To a pre-tokeniser they are digits, to be counted in threes.
+        letters = (found.start() for found in seams.finditer(text, place) if found[0].isalpha())
+        return next(letters, len(text))
 
     start, first, count, seam = 0, 0, 0, seam_after(PIECE_CHARACTERS)
     current = encode(text[: seam + OVERLAP_CHARACTERS])
