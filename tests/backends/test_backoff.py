@@ -2,7 +2,7 @@ from tests.support.engines import request
 from wasmllm.backends.backoff import FORGIVEN_AFTER_SECONDS, Suspects
 from wasmllm.backends.outbox import Outbox
 from wasmllm.engine.messages import Acknowledge, Cancel, Submit
-from wasmllm.inference import Tokens
+from wasmllm.inference import Bookmark, EvaluateRequest, Query, Tokens
 
 
 def test_a_tenant_that_was_alone_waits_ever_longer_whatever_it_was_answered():
@@ -53,3 +53,16 @@ def test_a_tenants_large_requests_wait_until_the_worker_has_dealt_with_the_earli
     outbox.dealt_with(0)
     outbox.put(Cancel(1))
     assert [outbox.take().number for _ in range(3)] == [2, 1, 3]
+
+
+def test_a_few_bytes_that_name_long_bookmarks_are_a_large_request():
+    def scoring(number, length):
+        query = Query((1, 2), scored=1, after=Bookmark(b"x", length, is_last_use=False))
+        return Submit(number, EvaluateRequest(model="m", tenant="a", queries=(query,) * 256))
+
+    outbox = Outbox({})
+    assert outbox.is_clear_for(scoring(0, 9))
+    assert not outbox.is_clear_for(scoring(0, 8192))
+    for number, length in enumerate([8192, 8192, 8192, 9]):
+        outbox.put(scoring(number, length))
+    assert [outbox.take().number for _ in range(3)] == [0, 1, 3]

@@ -26,6 +26,8 @@ WINDOW_BYTES = 32 << 20
 """Once the worker has so much of a tenant's large requests, the next waits here, uncopied."""
 _LARGE_BYTES = 256 << 10
 _ID_BYTES = 40
+_BOOKMARKED_BYTES = 8
+"""For each token that a query does not send. The worker copies only the list of them."""
 _ENCODED_BYTES = 8
 """For each byte of a text to embed, which may be a token."""
 
@@ -59,10 +61,12 @@ class Outbox:
                     self._commands[command.number] = command
                     self._changed.notify()
 
-    def is_clear_for(self, command: Command) -> bool:
-        """Whether it would be the next to go, and at once."""
+    def is_clear_for(self, submit: Submit) -> bool:
+        """Whether it would be the next to go, and at once, and need not be counted."""
+        if _size_in_worker(submit.request) > _LARGE_BYTES:
+            return False
         with self._changed:
-            return not self._commands and self._due(command) <= time.monotonic()
+            return not self._commands and self._due(submit) <= time.monotonic()
 
     def take(self) -> Command | None:
         """Waits for the next command, or returns None once closed."""
@@ -126,7 +130,8 @@ def _size_in_worker(input: Request[Any] | Text | Tokens | Chat) -> int:
         case Tokens(ids) | DetokenizeRequest(tokens=ids):
             return _ID_BYTES * len(ids)
         case EvaluateRequest(queries=queries):
-            return _ID_BYTES * sum(len(query.tokens) for query in queries)
+            bookmarked = sum(query.after.length for query in queries if query.after)
+            return _ID_BYTES * sum(len(q.tokens) for q in queries) + _BOOKMARKED_BYTES * bookmarked
         case EmbedRequest(texts=texts):
             return _ENCODED_BYTES * sum(map(sys.getsizeof, texts))
         case RerankRequest(query=query, documents=texts):
