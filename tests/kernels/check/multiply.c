@@ -25,6 +25,31 @@ static double activated(double x, enum activation activation) {
     }
 }
 
+/* Blocks are quantised several at a time. None may notice the others, even one that is spoilt. */
+static void check_neighbours(const struct instruction_set *set, int seed, struct normalize quantize,
+                             int rows) {
+    int width = quantize.output.width, columns = width / BLOCK, spoilt = seed % (rows * columns);
+    const struct block *together = quantize.output.blocks;
+    struct block *blocks = allocate(rows * columns, sizeof *blocks);
+    for (int row = 0; row < rows; row++) {
+        struct normalize one = quantize;
+        one.input += row * width;
+        one.output.blocks = blocks + row * columns;
+        run(set, alone, NORMALIZE, &one, 0, 1, NULL);
+    }
+    EXPECT(!memcmp(blocks, together, rows * columns * sizeof *blocks));
+
+    float *input = allocate(rows * width, sizeof(float));
+    memcpy(input, quantize.input, rows * width * sizeof(float));
+    input[spoilt * BLOCK + seed % BLOCK] = seed % 2 ? NAN : INFINITY;
+    quantize.input = input;
+    quantize.output.blocks = blocks;
+    run(set, alone, NORMALIZE, &quantize, 0, rows, NULL);
+    EXPECT(!isfinite(blocks[spoilt].scale));
+    blocks[spoilt] = together[spoilt];
+    EXPECT(!memcmp(blocks, together, rows * columns * sizeof *blocks));
+}
+
 void check_multiply(const struct instruction_set *set, int seed) {
     int size = between(1, 130), width = PADDED(size), outputs = between(1, 70);
     int rows = seed % 5 ? seed % 11 + 1 : between(60, 140), bits = seed % 3 ? 8 : 4;
@@ -57,6 +82,7 @@ void check_multiply(const struct instruction_set *set, int seed) {
     for (int i = 0; i < 4; i++) results[i] = allocate(rows * outputs, sizeof(float));
     struct multiply multiply = {blocks, NULL, matrix, .output = {results[0], .width = outputs}};
     run(set, several, NORMALIZE, &quantize, 0, rows, NULL);
+    check_neighbours(set, seed, quantize, rows);
     run(set, several, MULTIPLY, &multiply, 0, rows, NULL);
     for (int row = 0; row < rows; row++) {
         struct multiply one = multiply;
