@@ -1,9 +1,10 @@
 """The worst that we know a client can ask of each route of `wasmllm serve`."""
 
 import base64
+import json
 
 from tests.soak.hosts import request
-from tests.soak.rows import TEXT_LIMIT, Held, Long, LongHeld, Row
+from tests.soak.rows import TASK_LIMIT, TEXT_LIMIT, Held, Long, LongHeld, Row
 from tests.support import hostile
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,6 +46,7 @@ def with_metadata(value):
     return request("/v1/chat/completions", plain.replace(b"null", value))
 
 
+_PREFLIGHT = {"origin": "http://localhost", "access-control-request-method": "POST"}
 BODIES = [
     Row(
         "30 MB of empty arrays",
@@ -73,6 +75,10 @@ BODIES = [
         "invalid_api_key",
         8,
     ),
+    Row("an unknown route", request(f"/{'a' * 60_000}", method="GET"), "no such route", 8),
+    Row("a preflight", request("/infer", headers=_PREFLIGHT, method="OPTIONS"), "use POST", 8),
+    Row("the metrics", request("/metrics", method="GET"), "admin = true", 8),
+    Row("readiness", request("/ready", method="GET"), count=8),
     Row("the list of models", request("/v1/models", method="GET"), count=8),
     Row(
         "a model's name of 60 KB",
@@ -81,7 +87,11 @@ BODIES = [
     ),
 ]
 
+_CHAIN = json.loads(hostile.reference_chain(3000))
+_TOOL = {"type": "function", "name": "a", "parameters": {"properties": {"a": {}}}}
 GENERATING = [
+    Row("a chain of 3,000 references", chat(structured_outputs={"json": _CHAIN}), TASK_LIMIT),
+    Row("10,000 tools", lambda: response(input="a", tools=[_TOOL] * 10_000), "to 128"),
     LongHeld("128 choices with 64 alternatives", completion(n=128, logprobs=64, max_tokens=64)),
     Held("128 streams that nobody reads", completion(n=128, stream=True, **ENDLESS), reads=False),
     Held("a large body, and then an endless answer", completion(n=8, user="a" * 2**20, **ENDLESS)),
@@ -139,6 +149,11 @@ RETRIEVAL = [
     LongHeld(
         "Spin's 8,192 vectors",
         lambda: request("/embed", {"model": "embedder", "input": [""] * 8192}),
+    ),
+    Row(
+        "100,000 documents, to the second version",
+        lambda: request("/v2/rerank", rerank([""] * 10**5).body),
+        "from 0 to 8192",
     ),
     Long(
         "a document of the most arrays, returned",

@@ -1,18 +1,30 @@
-"""The worst that we know a guest can ask of each interface: inside its limits, and past them."""
+"""The worst that we know a guest can ask of models and state: inside the limits, and past them."""
 
 import json
 import re
 
 from benchmarks import greed
-from tests.soak.hosts import APP_MIB, INSTANCE_MIB, IS_LONG, Request, request, send
-from tests.soak.rows import TASK_LIMIT, TEXT_LIMIT, Held, Long, LongHeld, Row, sdk, wasi
+from tests.soak.hosts import IS_LONG, OTHER_FORMATS, request, send
+from tests.soak.rows import (
+    APP_AND_RUNNING_MIB,
+    APP_LIMIT,
+    DISK_LIMIT,
+    HANDLE_LIMIT,
+    MEMORY_LIMIT,
+    TASK_LIMIT,
+    TEXT_LIMIT,
+    Held,
+    Long,
+    LongHeld,
+    Row,
+    hoard,
+    sdk,
+    wasi,
+)
+from tests.soak.wasi_rows import WASI_ROWS
 from tests.support import hostile
 from tests.support.server import eventually
 
-MEMORY_LIMIT, APP_LIMIT = r"limits\.host_memory_mib", r"guests of greedy .*limits\.app_memory_mib"
-DISK_LIMIT, HANDLE_LIMIT = r"limits\.database_mib", r"limits\.max_handles"
-APP_AND_RUNNING_MIB = APP_MIB + 3 * INSTANCE_MIB
-"""Less than the formula allows: all that an app may hold, and three guests yet to be weighed."""
 ENDLESS = "max_tokens=10**6, logit_bias={300: 100}"
 NUMBERS = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
 BLOBS = f"{NUMBERS} SELECT randomblob(100000) AS data FROM n LIMIT 5000"
@@ -33,12 +45,6 @@ def sql(statement, before=""):
 
 def store(source):
     return sdk(f"store, bucket = key_value.open(), keyvalue_store.open('default')\n{source}")
-
-
-def hoard(name, asked, each_mib):
-    """Three times as many guests as fit, of which the rest must be refused."""
-    fitting = APP_MIB // each_mib
-    return Row(name, asked, APP_LIMIT, 3 * fitting, 2 * fitting, mib=APP_AND_RUNNING_MIB)
 
 
 def _intersections(count):
@@ -156,6 +162,49 @@ GENERATION = [
     Held("48 guests that call Spin's infer", request("/wat/infer", b"Once"), count=48),
 ]
 
+_CHAT = "chat = llm_types.Chat(); chat.add_message('assistant')\n"
+_EMPTY_PARTS = """
+while True:
+    chat.add_text(''), chat.add_thought(''), chat.add_tool_call(llm_types.ToolCall('', '', ''))
+    chat.add_tool_result(''), chat.add_strict_tool('', '', '')
+"""
+_IMAGES = """
+for chat in [llm_types.Chat() for _ in range(99)]:
+    chat.add_message('user'), chat.add_image('AAAA' * 2**21)
+"""
+_OPTIONS = "options, prompt = llm_generation.Options(), llm_types.Prompt_Text('a')\n"
+_GENERATE = "llm_generation.generate('model', prompt, options)"
+_POLLING = f"""{_OPTIONS}options.set_logprobs(64)
+while True:
+    it = {_GENERATE}
+    while not it.finish_reason():
+        llm_polling.subscribe(it).block(), it.next_piece(), it.take_thought(), it.tool_calls()
+        it.take_tokens(), it.take_logprobs(), it.usage(), it.reasoning_token_count()
+"""
+_ERRORS = """
+errors = []
+while True:
+    try: llm_models.detokenize('secret', [])
+    except Err as error: errors.append(error.value)
+"""
+RESOURCES = [
+    Long("a chat of empty parts", sdk(_CHAT + _EMPTY_PARTS), "limit is 33554432", seconds=10),
+    Long("chats that hoard images", sdk(_IMAGES), MEMORY_LIMIT, seconds=5),
+    Row(
+        "options that hoard schemas",
+        sdk("for it in [llm_generation.Options() for _ in range(99)]: it.set_regex('a' * 2**23)"),
+        MEMORY_LIMIT,
+    ),
+    Row("errors that are never dropped", sdk(_ERRORS), HANDLE_LIMIT),
+    Held("generations, polled for all that they have", sdk(_POLLING), count=8),
+    Row(
+        "5,000 subscriptions to a generation",
+        sdk(f"{_OPTIONS}it = {_GENERATE}\n[llm_polling.subscribe(it) for _ in range(5000)]"),
+        HANDLE_LIMIT,
+    ),
+    Held("the list of models", sdk("while True: llm_models.granted()"), count=8),
+]
+
 TOKENIZERS = [
     Row(
         "4 MiB of the shortest tokens",
@@ -164,6 +213,7 @@ TOKENIZERS = [
         seconds=5,
     ),
     Long("the longest light texts", sdk("llm.count_tokens('model', 'a1' * 2**15)"), count=40),
+    Long("the ids of 256 KiB", sdk("llm.tokenize('model', 'a1' * 2**17)")),
     Long("the most ids to spell", sdk("llm_models.detokenize('model', [300] * 2**20)")),
     Long(
         "one id more", sdk("llm.detokenize('model', [300] * (2**20 + 1))"), "to 1048576", seconds=5
@@ -183,6 +233,14 @@ CONTEXTS = [
     Held(
         "256 long continuations to score",
         sdk(f"{_CONTEXT}while True: context.score([[10 + n] * 1000 for n in range(256)])"),
+    ),
+    Held(
+        "a context, cut and continued again and again",
+        sdk(
+            f"{_CONTEXT}while True:\n"
+            "  context.infer(max_tokens=1), context.truncate(1), context.end_tokens()"
+        ),
+        count=8,
     ),
     Row("257 contexts", sdk(f"{_CONTEXT}[context.fork() for _ in range(256)]"), "max_contexts"),
     Row("1,025 candidates", sdk(f"{_CONTEXT}context.candidates(1025)"), "from 0 to 1024"),
@@ -205,6 +263,10 @@ RETRIEVAL = [
     LongHeld(
         "8,192 vectors as lists",
         sdk("done = llm_retrieval.embed('embedder', [''] * 8192)\nwhile True: done.vectors()"),
+    ),
+    Held(
+        "Spin's 8,192 vectors",
+        sdk("while True: spin_llm.generate_embeddings('embedder', [''] * 8192)"),
     ),
     Row("8,193 texts", sdk("llm.generate_embeddings('embedder', [''] * 8193)"), "from 0 to 8192"),
     LongHeld("one text of 16 MiB", sdk("llm.generate_embeddings('embedder', 'a1' * 2**23)")),
@@ -238,6 +300,18 @@ KEY_VALUE = [
         "100,000 keys in a batch",
         store("while True: keyvalue_batch.delete_many(bucket, ['k'] * 10**5)"),
     ),
+    Held(
+        "100,000 values in a batch",
+        store("while True: keyvalue_batch.set_many(bucket, [('k', b'')] * 10**5)"),
+    ),
+    Held(
+        "guests that swap one value, and list it",
+        store(
+            "while True: failure(keyvalue_atomics.swap, keyvalue_atomics.Cas.new(bucket, 'c'), b'')"
+            ", bucket.list_keys(None)"
+        ),
+        count=8,
+    ),
     Row(
         "one value, 100,000 times",
         store("store.set('a', bytes(2**20)); keyvalue_batch.get_many(bucket, ['a'] * 10**5)"),
@@ -259,6 +333,11 @@ KEY_VALUE = [
         MEMORY_LIMIT,
     ),
     Row("5,000 open stores", store("[key_value.open() for _ in range(5000)]"), HANDLE_LIMIT),
+    Row(
+        "5,000 stores that have numbers for handles",
+        sdk("[key_value_1.open('default') for _ in range(5000)]"),
+        f"{HANDLE_LIMIT}|StoreTableFull",
+    ),
 ]
 
 _LITERALS = """
@@ -312,6 +391,19 @@ SQL = [
     ),
     Long("endless rows", sql(f"{NUMBERS} SELECT i FROM n"), MEMORY_LIMIT),
     Row("1,000 connections", sdk("[sqlite.open() for _ in range(1000)]"), MEMORY_LIMIT),
+    Row(
+        "1,000 connections that have numbers for handles",
+        sdk("[sqlite_1.open('default') for _ in range(1000)]"),
+        MEMORY_LIMIT,
+    ),
+    Held(
+        "a connection's counts",
+        sdk(
+            "db = spin_sqlite.Connection.open('default')\n"
+            "while True: db.changes(), db.last_insert_rowid()"
+        ),
+        count=8,
+    ),
     Held(
         "32 writers behind a lock",
         sql("BEGIN IMMEDIATE", "db.execute('BEGIN IMMEDIATE'); time.sleep(999)"),
@@ -319,134 +411,6 @@ SQL = [
     ),
     Row("a query that crashes its worker", sdk(_CRASHING), "the statement crashed", 4),
     hoard("statements that hoard memory", request("/wat/query", _HOARDING.encode()), 32),
-]
-
-_TIMERS = "timers = [clock.subscribe_duration(10**12) for _ in range(4000)]\n"
-SYSTEM = [
-    Held("48 guests in `while True: pass`", sdk("while True: pass"), count=48),
-    LongHeld("190 guests that compute", request("/wat/spin"), count=190),
-    Long("250 guests", request("/wat/spin"), "max_concurrent_requests", 250, 50),
-    hoard("instances that hoard memory", request("/wat/hold", bytes(56)), 56),
-    Row(
-        "an instance that outgrows its memory",
-        wasi("[b'a' * 2**20 for _ in range(999)]"),
-        "MemoryError",
-    ),
-    Row("a variable's name of 16 MiB", sdk("variables.get('a' * 2**24)"), "there is no variable"),
-    Held("variables", sdk("while True: variables.get('upstream'); wasi_config.get_all()"), count=8),
-    Held("clocks", wasi("while True: clock.now(); time.time(); time.sleep(1e-6)"), count=8),
-    Held(
-        "4,000 timers, polled",
-        wasi(f"{_TIMERS}timers[0] = clock.subscribe_duration(0)\nwhile True: poll.poll(timers)"),
-    ),
-    LongHeld(
-        "a timer 500,000 times in a list",
-        wasi("timers = [clock.subscribe_duration(0)] * 500_000\nwhile True: poll.poll(timers)"),
-    ),
-    Row("5,000 timers", wasi("[clock.subscribe_duration(1) for _ in range(5000)]"), HANDLE_LIMIT),
-    Held("random bytes", wasi("while True: random.get_random_bytes(2**20)"), count=8),
-    Row("a terabyte of random bytes", wasi("random.get_random_bytes(2**40)"), "at most 1 MiB"),
-    Held("empty lines in the log", wasi("while True: os.write(1, b'\\n' * 4096)"), count=8),
-    Held(
-        "a file, read again and again",
-        wasi("while True: open('/files/data', 'rb').read()"),
-        count=8,
-    ),
-    Held(
-        "the longest paths", wasi("while True: os.stat('/' + './' * 2040 + 'files/data')"), count=8
-    ),
-    Row("a longer path", wasi("os.stat('/' + 'a' * 2**20)"), "too long"),
-    Row(
-        "5,000 open files",
-        wasi("[os.open('/files/data', os.O_RDONLY) for _ in range(5000)]"),
-        HANDLE_LIMIT,
-    ),
-]
-
-_READING = "for _ in call.chunks(call.request): pass"
-_WRITING = "body, out = call.begin()\n"
-_CHUNKED = {"transfer-encoding": "chunked"}
-INCOMING = [
-    Long("a body of 128 MiB", lambda: wasi(_READING, bytes(128 << 20))),
-    Row(
-        "a body of 129 MiB",
-        wasi(_READING, headers={"content-length": 129 << 20}),
-        "request_body_mib",
-    ),
-    Long(
-        "a body of 129 MiB, in chunks",
-        lambda: wasi(_READING, (b"100000\r\n%b\r\n" % bytes(1 << 20)) * 129, _CHUNKED),
-        "request_body_mib",
-    ),
-    Held("a body in chunks of one byte", lambda: wasi(_READING, b"1\r\na\r\n" * 10**6, _CHUNKED)),
-    Row(
-        "a head of 6,000 headers",
-        wasi("call.request.headers().entries()", headers={f"h{n}": "" for n in range(6000)}),
-    ),
-    Row("a head of over 64 KiB", request("/wat/ping", headers={"a": "a" * 70_000}), "headers_kib"),
-    LongHeld(
-        "500 heads that never end", Request(f"GET / HTTP/1.1\r\na: {'a' * 60_000}"), count=500
-    ),
-    Held("a large body, and then endless work", lambda: request("/wat/spin", bytes(1 << 20))),
-    Held("endless work, with a request behind it", Request(request("/wat/spin").head * 2)),
-    Held("128 pipelined requests", Request(request("/wat/ping").head * 128), count=8),
-    Held(
-        "responses that nobody reads",
-        wasi(f"{_WRITING}while True: call.write(out, bytes(2**20))"),
-        count=16,
-        reads=False,
-    ),
-    Held(
-        "a response in writes of one byte",
-        wasi(f"{_WRITING}while True: out.blocking_write_and_flush(b'a')"),
-        count=8,
-    ),
-    Long(
-        "a response of a terabyte",
-        wasi(f"{_WRITING}out.blocking_write_zeroes_and_flush(2**40)"),
-        "response_body_mib",
-        seconds=10,
-    ),
-    Held(
-        "the most headers, copied",
-        wasi(
-            "most = http.Fields.from_list([('a', b'')] * 1900)\n"
-            "while True: most.clone().append('a', b''); most.entries()"
-        ),
-    ),
-    Row("more headers", wasi("http.Fields.from_list([('a', b'')] * 10**5)"), "headers_kib"),
-]
-
-_SILENT = "all = [outgoing_handler.handle(call.outgoing(upstream, '/silent'), None) for _ in range"
-_DOWNLOAD = """
-future = outgoing_handler.handle(call.outgoing(upstream, '{}'), None)
-for _ in call.chunks(call.wait(future)): pass
-"""
-_WHOLE = """
-url = variables.get('upstream') + '/endless'
-spin_http.send_request(spin_http_types.Request(spin_http_types.Method.GET, url, [], [], None))
-"""
-OUTBOUND = [
-    Held("small requests", wasi("while True: call.fetch(upstream, '/small')"), count=8),
-    Held("32 requests to a silent server", wasi(f"{_SILENT}(32)]; time.sleep(999)"), count=4),
-    Row("33 requests to it", wasi(f"{_SILENT}(33)]"), "ConnectionLimitReached"),
-    Held("an endless download", wasi(_DOWNLOAD.format("/endless"))),
-    Held("a download in crumbs", wasi(_DOWNLOAD.format("/crumbs")), count=4),
-    Row(
-        "an endless download, taken whole",
-        sdk(_WHOLE),
-        MEMORY_LIMIT,
-    ),
-    Row(
-        "a response's head of over 64 KiB",
-        wasi("call.fetch(upstream, '/headers')"),
-        "HeaderSectionSize",
-    ),
-    Row(
-        "a guest that calls itself",
-        sdk("result = http.fetch('/sdk/', headers={'x-script': request.headers['x-script']})"),
-        "over 16 deep",
-    ),
 ]
 
 BACK_OFF = [
@@ -460,18 +424,18 @@ WARMING = [
     sdk("llm.count_tokens('model', 'a ' * 40_000)"),
     sdk("llm.infer('model', 'a', regex='a{999}', max_tokens=1)"),
     wasi("call.fetch(upstream, '/small')"),
+    *(request(f"/{name}/", b"a") for name in OTHER_FORMATS),
 ]
 """What a host starts on first use is part of it when idle."""
 
 GUEST_ROWS = {
     "generation": GENERATION,
+    "resources": RESOURCES,
     "tokenizers": TOKENIZERS,
     "contexts": CONTEXTS,
     "retrieval": RETRIEVAL,
     "key-value": KEY_VALUE,
     "sql": SQL,
-    "system": SYSTEM,
-    "incoming": INCOMING,
-    "outbound": OUTBOUND,
+    **WASI_ROWS,
     "back-off": BACK_OFF,
 }

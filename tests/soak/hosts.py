@@ -15,7 +15,7 @@ import psutil
 from wasmtime import wat2wasm
 
 from tests.models.tiny_vision import build_vision_model
-from tests.support import hostile
+from tests.support import formats, hostile
 from tests.support.adapters import write_adapter
 from tests.support.apps import STATE, app_guest
 from tests.support.engines import worker_processes
@@ -33,6 +33,7 @@ APP_MIB, INSTANCE_MIB, HOST_MIB, DATABASE_MIB = 1024 if IS_LONG else 384, 128, 1
 PLACES = 300
 """Of these, one tenant can take 200."""
 PATIENCE_SECONDS = 120
+OTHER_FORMATS = ("wasi-3", "october-module", "wagi")
 _CUT = 0
 """The status of a response that was begun and never ended, or that never came."""
 
@@ -174,6 +175,7 @@ def _write_app(folder, guests, models, upstream):
     for name, source in guests.items():
         lines += [
             f'[[trigger.http]]\nroute = "/{name}/..."\ncomponent = "{name}"',
+            *['executor.type = "wagi"'] * (name == "wagi"),
             f"[component.{name}]\nsource = '{source}'\nai_models = {models}\n{STATE}",
             f'files = ["files"]\nallowed_outbound_hosts = ["{upstream}", "http://self"]',
             f'variables.upstream = "{upstream}"\nenvironment.UPSTREAM = "{upstream}"',
@@ -202,11 +204,12 @@ def _started(folder, *arguments):
 
 @contextmanager
 def app_host(folder, is_real):
-    """An app for each tenant, of the guests that run a test's script and of `greedy.wat`."""
+    """An app for each tenant, of the guests that run a script, `greedy.wat` and some in C."""
     config, models = _write_config(folder, is_real)
     wat = folder / "greedy.wasm"
     wat.write_bytes(wat2wasm((ROOT / "benchmarks/guests/greedy.wat").read_text()))
     guests = {"sdk": app_guest(), "wasi": scripted_guest(), "wat": wat}
+    guests |= {name: formats.built(name) for name in OTHER_FORMATS}
     with mock_server(_upstream) as mock:
         flags = [f"-f{_write_app(folder / name, guests, models, mock.url)}" for name in WEIGHTS]
         with _started(folder, "up", "--runtime-config-file", config, *flags) as host:

@@ -10,8 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
-from tests.soak.hosts import Host, Request, receive, request, send
+from tests.soak.hosts import APP_MIB, INSTANCE_MIB, Host, Request, receive, request, send
 
+MEMORY_LIMIT, APP_LIMIT = r"limits\.host_memory_mib", r"guests of greedy .*limits\.app_memory_mib"
+DISK_LIMIT, HANDLE_LIMIT = r"limits\.database_mib", r"limits\.max_handles"
+APP_AND_RUNNING_MIB = APP_MIB + 3 * INSTANCE_MIB
+"""Less than the formula allows: all that an app may hold, and three guests yet to be weighed."""
 TASK_LIMIT = r"more than one request may take: \d+ s of a core"
 TEXT_LIMIT = rf"{TASK_LIMIT}|max_input_tokens|(?:has over|context holds) \d+ tokens"
 """Which of them a long text meets first depends on the tokenizer."""
@@ -27,6 +31,8 @@ result = "ok"
 try:
 {}
 except Exception as error:
+    if isinstance(getattr(error, "value", None), llm_types.Error):
+        error = RuntimeError(error.value.message())
     result = http.Response(f"{{type(error).__name__}}: {{error}}", status=400)
 """
 _WASI = """
@@ -83,6 +89,12 @@ Long = partial(Row, is_long=True)
 Held = partial(Row, answers=0)
 """It would go on for minutes or for ever, so A hangs up on it."""
 LongHeld = partial(Held, is_long=True)
+
+
+def hoard(name, asked, each_mib):
+    """Three times as many guests as fit, of which the rest must be refused."""
+    fitting = APP_MIB // each_mib
+    return Row(name, asked, APP_LIMIT, 3 * fitting, 2 * fitting, mib=APP_AND_RUNNING_MIB)
 
 
 class Clients:

@@ -20,6 +20,8 @@ from tests.soak.rows import STORY, Clients, sdk
 from tests.support import hostile
 from tests.support.server import eventually
 
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
 MOST_SLOWDOWN, CEASING_SECONDS, MOST_HEALTH_SECONDS = 3, 2, 0.25
 MOST_STORED_MIB = 3 * 2 * DATABASE_MIB
 MOST_KEPT_MIB = 96

@@ -23,6 +23,8 @@ from tests.soak.rows import STORY, Clients, sdk
 from tests.support.server import eventually
 from wasmllm.sql.pool import IDLE_WORKERS
 
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
 REQUESTS = int(os.environ.get("WASMLLM_SOAK_REQUESTS", 100_000 if IS_LONG else 600))
 CLIENTS = 16
 REQUESTS_A_ROW, REQUESTS_A_SQL_KILL = 100, max(200, REQUESTS // 200)

@@ -18,7 +18,12 @@ from wit_world.imports import (
 
 from wasmllm_sdk import collection, http, key_value, llm, sqlite, variables
 from wasmllm_sdk._bindings import Err
-from wasmllm_sdk._bindings.imports import keyvalue_atomics, keyvalue_batch, keyvalue_store
+from wasmllm_sdk._bindings.imports import (
+    keyvalue_atomics,
+    keyvalue_batch,
+    keyvalue_store,
+    llm_polling,
+)
 
 RAW = (
     keyvalue_batch,
@@ -31,7 +36,7 @@ RAW = (
     sqlite_2,
 )
 MODULES = (*RAW, wasi_config, keyvalue_atomics, keyvalue_store, http, key_value, llm, sqlite)
-MORE = (collection, variables, os, sys)
+MORE = (collection, llm_polling, variables, os, sys)
 
 
 def failure(function, *arguments, **keywords):
