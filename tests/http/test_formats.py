@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 from tests.support import formats, wat
 from tests.support.apps import wasmllm, write_manifest
 from tests.support.scripts import write_config
-from tests.support.server import serve
+from tests.support.server import eventually, serve
 from tests.support.tiny_models import tiny_model
 from tests.support.upstream import upstream
 from wasmllm.sandbox import wit
@@ -125,6 +126,8 @@ def test_time_and_the_size_of_bodies_are_limited(tmp_path):
             too_much = iter([bytes(1 << 20), b"!"])
             assert server.client.post(f"/{name}/upload", content=too_much).status_code == 413
             assert fails(server, f"/{name}/download", str(2 << 20))
+            named = rf"app/{name} .*`limits\.response_body_mib`"
+            eventually(lambda named=named: re.search(named, server.log()))
         paths = [f"/{name}/spin" for name in formats.FORMATS]
         assert {x.status_code for x in pool.map(server.client.get, paths)} == {504}
         for name in formats.FORMATS:

@@ -55,6 +55,16 @@ def test_a_connection_is_closed_when_idle_but_not_while_it_is_answered(monkeypat
     assert asyncio.run(talk(sent)).count(b"slow") == answers
 
 
+@pytest.mark.parametrize(
+    "start", [b"GET /", b"GET / HTTP/1.1\r\na: "], ids=["in its line", "in a header"]
+)
+def test_a_head_that_is_cut_off_is_told_the_limit(start):
+    head, _, body = asyncio.run(talk(start + b"a" * 2000)).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 431")
+    assert head.endswith(b"content-length: %d" % len(body))
+    assert b"limits.headers_kib" in body
+
+
 def test_a_client_that_reads_nothing_is_dropped():
     async def main():
         dropped = asyncio.get_running_loop().create_future()

@@ -17,6 +17,7 @@ MAX_PIPELINED = 128
 
 _EXTENSION = "wasmllm.connection"
 _LOOK_SECONDS = 0.25
+_TOO_LARGE = "The request's head or trailers are too large (limits.headers_kib).\n"
 
 
 class Connection(HttpToolsProtocol):
@@ -84,7 +85,7 @@ class Connection(HttpToolsProtocol):
         self._deliver_body()
         self._watch_while_paused()
         if self._undelivered > self.max_head_bytes:
-            self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+            self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, _TOO_LARGE)
 
     def on_message_begin(self) -> None:
         self.announce()
@@ -148,13 +149,13 @@ class Connection(HttpToolsProtocol):
         for cycle in self._unanswered:
             cycle.disconnected = True
 
-    def _refuse(self, status: HTTPStatus) -> None:
+    def _refuse(self, status: HTTPStatus, text: str = "") -> None:
         """Hang up, with a status unless that could land inside another response."""
         cycle = self.cycle
         busy = self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)
         if not busy and not self.transport.is_closing():
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\nconnection: close\r\n"
-            self.transport.write(f"{head}content-length: 0\r\n\r\n".encode())
+            self.transport.write(f"{head}content-length: {len(text)}\r\n\r\n{text}".encode())
         self.transport.close()
 
     def _head_without_upgrade(self) -> bytes:

@@ -125,8 +125,7 @@ class _BodyWriter(OutputStream):
     def put(self, data: bytes) -> None:
         self.written += len(data)
         if self.written > self._limit:
-            self._pipe.end(error := HttpError(self._size_error, self.written))
-            raise _failed(error)
+            raise _failed(self._pipe.overflow(self._size_error, self.written))
         self._pipe.put(data)
 
     def close(self) -> None:

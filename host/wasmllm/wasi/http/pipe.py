@@ -1,11 +1,14 @@
 """A body on its way between a guest's thread and the event loop, in either direction."""
 
+import logging
 import threading
 from collections.abc import AsyncIterator
 
 from wasmllm.sandbox import Guest
 from wasmllm.waking import Signal
 from wasmllm.wasi.http.errors import HttpError
+
+logger = logging.getLogger(__name__)
 
 CAPACITY = 256 << 10
 
@@ -57,6 +60,16 @@ class Pipe:
             self.error = error
             self.ended = True
             self._notify()
+
+    def overflow(self, case: str, written: int) -> HttpError:
+        """Ends a body that the guest made too long. WASI's error cannot name the limit."""
+        if written > self._guest.limits.response_body_mib << 20:
+            logger.warning(
+                "%s wrote too large a body; send less, or raise `limits.response_body_mib`",
+                self._guest.name,
+            )
+        self.end(error := HttpError(case, written))
+        return error
 
     def abandon(self) -> None:
         """The reader has gone: what is written from now on is thrown away."""

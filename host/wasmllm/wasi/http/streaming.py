@@ -75,7 +75,7 @@ class _Filler:
         if self._written > self._limit or (
             self._length is not None and self._written > self._length
         ):
-            self.pipe.end(HttpError(self._size_error, self._written))
+            self.pipe.overflow(self._size_error, self._written)
         else:
             self.pipe.put(data)
 
