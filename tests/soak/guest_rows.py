@@ -4,6 +4,7 @@ import json
 import re
 
 from benchmarks import greed
+from tests.soak.async_rows import ASYNC_ROWS
 from tests.soak.hosts import IS_LONG, OTHER_FORMATS, request, send
 from tests.soak.rows import (
     APP_AND_RUNNING_MIB,
@@ -11,6 +12,7 @@ from tests.soak.rows import (
     DISK_LIMIT,
     HANDLE_LIMIT,
     MEMORY_LIMIT,
+    NUMBERS,
     TASK_LIMIT,
     TEXT_LIMIT,
     Held,
@@ -20,13 +22,13 @@ from tests.soak.rows import (
     hoard,
     sdk,
     wasi,
+    wasi_3,
 )
 from tests.soak.wasi_rows import WASI_ROWS
 from tests.support import hostile
 from tests.support.server import eventually
 
 ENDLESS = "max_tokens=10**6, logit_bias={300: 100}"
-NUMBERS = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
 BLOBS = f"{NUMBERS} SELECT randomblob(100000) AS data FROM n LIMIT 5000"
 
 
@@ -424,6 +426,7 @@ WARMING = [
     sdk("llm.count_tokens('model', 'a ' * 40_000)"),
     sdk("llm.infer('model', 'a', regex='a{999}', max_tokens=1)"),
     wasi("call.fetch(upstream, '/small')"),
+    wasi_3("await drain(*consume(await send('/small')))"),
     *(request(f"/{name}/", b"a") for name in OTHER_FORMATS),
 ]
 """What a host starts on first use is part of it when idle."""
@@ -437,5 +440,6 @@ GUEST_ROWS = {
     "key-value": KEY_VALUE,
     "sql": SQL,
     **WASI_ROWS,
+    **ASYNC_ROWS,
     "back-off": BACK_OFF,
 }

@@ -20,9 +20,9 @@ from tests.support.adapters import write_adapter
 from tests.support.apps import STATE, app_guest
 from tests.support.engines import worker_processes
 from tests.support.guests import ROOT
-from tests.support.http_scripts import scripted_guest
+from tests.support.http_scripts import async_guest, scripted_guest
 from tests.support.hub import MINILM, RERANKER, SMOL, snapshot
-from tests.support.mock_server import mock_server, reply, stall, stream
+from tests.support.mock_server import cut, mock_server, reply, stream
 from tests.support.scripts import write_config
 from tests.support.server import Server, start
 from tests.support.serving import tiny_models
@@ -184,11 +184,25 @@ def _write_app(folder, guests, models, upstream):
     return folder / "spin.toml"
 
 
+def _ignore(handler):
+    """It keeps nothing of an upload, and says nothing."""
+    while handler.rfile.read1(1 << 20):
+        pass
+    cut(handler)
+
+
+def _endless_trailers(handler):
+    handler.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n0\r\n")
+    while True:
+        handler.wfile.write(b"a: b\r\n" * 10_000)
+
+
 def _upstream(handler):
     acts = {
         "/small": lambda: reply(b"hello"),
         "/headers": lambda: reply(b"", filler="a" * 70_000),
-        "/silent": lambda: stall,
+        "/trailers": lambda: _endless_trailers,
+        "/silent": lambda: _ignore,
         "/endless": lambda: stream(source=iter(lambda: bytes(1 << 20), None)),
         "/crumbs": lambda: stream(source=iter(lambda: time.sleep(0.0005) or b"a", None)),
     }
@@ -208,7 +222,7 @@ def app_host(folder, is_real):
     config, models = _write_config(folder, is_real)
     wat = folder / "greedy.wasm"
     wat.write_bytes(wat2wasm((ROOT / "benchmarks/guests/greedy.wat").read_text()))
-    guests = {"sdk": app_guest(), "wasi": scripted_guest(), "wat": wat}
+    guests = {"sdk": app_guest(), "wasi": scripted_guest(), "async": async_guest(), "wat": wat}
     guests |= {name: formats.built(name) for name in OTHER_FORMATS}
     with mock_server(_upstream) as mock:
         flags = [f"-f{_write_app(folder / name, guests, models, mock.url)}" for name in WEIGHTS]

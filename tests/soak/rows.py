@@ -21,6 +21,7 @@ TEXT_LIMIT = rf"{TASK_LIMIT}|max_input_tokens|(?:has over|context holds) \d+ tok
 """Which of them a long text meets first depends on the tokenizer."""
 
 STORY = "The ferry left the harbour at seven, and the town behind it was still asleep. "
+NUMBERS = "WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n)"
 
 _BRIEF_COUNT = 4
 _SDK = """
@@ -44,6 +45,13 @@ try:
 except Exception as error:
     call.respond(f"{{type(error).__name__}}: {{error}}".encode(), 400)
 """
+_WASI_3 = """
+try:
+{}
+except Exception as error:
+    result = response(streamed([f"{{type(error).__name__}}: {{error}}".encode()]))
+    result.set_status_code(400)
+"""
 
 
 def sdk(source, body=b"", headers=None):
@@ -54,6 +62,11 @@ def sdk(source, body=b"", headers=None):
 def wasi(source, body=b"", headers=None):
     """Likewise, in the guest that has WASI's own calls."""
     return _script("/wasi/", _WASI, source, body, headers)
+
+
+def wasi_3(source):
+    """Likewise, with `await`, in the guest that has WASI 0.3 and Spin's async interfaces."""
+    return _script("/async/", _WASI_3, source, b"", None)
 
 
 def _script(path, frame, source, body, headers):

@@ -65,6 +65,14 @@ SYSTEM = [
 _READING = "for _ in call.chunks(call.request): pass"
 _WRITING = "body, out = call.begin()\n"
 _CHUNKED = {"transfer-encoding": "chunked"}
+_TRAILERS = """
+trailers = http.IncomingBody.finish(call.request.consume())
+trailers.subscribe().block(), trailers.get()
+"""
+_FINISHING = """
+most = http.Fields.from_list([('a', b'')] * 1900)
+while True: http.OutgoingBody.finish(http.OutgoingResponse(http.Fields()).body(), most.clone())
+"""
 INCOMING = [
     Long("a body of 128 MiB", lambda: wasi(_READING, bytes(128 << 20))),
     Row(
@@ -83,6 +91,14 @@ INCOMING = [
         wasi("call.request.headers().entries()", headers={f"h{n}": "" for n in range(6000)}),
     ),
     Row("a head of over 64 KiB", request("/wat/ping", headers={"a": "a" * 70_000}), "headers_kib"),
+    Row("a head of 1 MB", request("/wat/ping", headers={"a": "a" * 10**6}), "headers_kib"),
+    Row("10,000 trailers", wasi(_TRAILERS, b"0\r\n%b\r\n" % (b"a: b\r\n" * 10_000), _CHUNKED)),
+    Row(
+        "trailers of 1 MB",
+        wasi(_TRAILERS, b"0\r\na: %b\r\n\r\n" % (b"a" * 10**6), _CHUNKED),
+        "headers_kib",
+    ),
+    Held("bodies that end in the most trailers", wasi(_FINISHING)),
     LongHeld(
         "500 heads that never end", Request(f"GET / HTTP/1.1\r\na: {'a' * 60_000}"), count=500
     ),
@@ -163,7 +179,16 @@ OUTBOUND = [
     ),
 ]
 
+_OLDER = """
+store, numbered = key_value_1.open('default'), sqlite_1.open('default')
+db, blob = sqlite_2.Connection.open('default'), 'SELECT zeroblob(8000000)'
+while True:
+    key_value_1.set(store, 'a', bytes(2**21)), key_value_1.get(store, 'a')
+    key_value_1.exists(store, 'a'), key_value_1.delete(store, 'a'), key_value_1.get_keys(store)
+    sqlite_1.execute(numbered, blob, []), db.execute(blob, []), config.get_config('upstream')
+"""
 FORMATS = [
+    Held("large values, in Spin's older interfaces", sdk(_OLDER)),
     Row("endless subtasks", request("/wasi-3/hoard"), HANDLE_LIMIT),
     Row("streams, futures and sets of them", request("/wasi-3/builtins"), count=8),
     Long("a stream of 16 MiB, both ways", lambda: request("/wasi-3/echo", bytes(16 << 20))),

@@ -16,26 +16,40 @@ from filelock import FileLock
 
 from tests.support.guests import CACHE, ROOT
 
-SOURCE = Path(__file__).parent / "http_guest"
+WIT = ROOT / "wit"
 
 
 @functools.cache
 def scripted_guest():
     """Built on the raw bindings, so that it can break the rules that the SDK keeps."""
+    return _built("http_guest", [WIT / "llm.wit", *WIT.glob("deps/wasi-*/*")])
+
+
+@functools.cache
+def async_guest():
+    """Likewise, on WASI 0.3 and Spin's async interfaces; see async_guest/app.py."""
+    names = ["spin-key-value", "spin-variables"]
+    names += [f"wasi-0.3-{name}" for name in ("clocks", "cli", "filesystem", "http", "random")]
+    packages = [WIT / "formats" / name for name in names]
+    files = [*WIT.glob("deps/*/*"), *(file for each in packages for file in each.iterdir())]
+    return _built("async_guest", files, packages)
+
+
+def _built(name, wit_files, packages=()):
+    source = Path(__file__).parent / name
     digest = hashlib.sha256(version("componentize-py").encode())
-    wit = ROOT / "wit"
-    inputs = [SOURCE / "app.py", SOURCE / "world.wit", wit / "llm.wit", *wit.glob("deps/wasi-*/*")]
-    for file in sorted(inputs):
+    for file in sorted([source / "app.py", source / "world.wit", *wit_files]):
         digest.update(file.read_bytes())
-    component = CACHE / f"http-guest-{digest.hexdigest()[:16]}.wasm"
+    component = CACHE / f"{name.replace('_', '-')}-{digest.hexdigest()[:16]}.wasm"
     with FileLock(component.with_suffix(".lock")):
         if not component.exists():
             partial = component.with_suffix(".partial")
             command = [sys.executable, "-c", "import componentize_py; componentize_py.script()"]
-            command += ["-d", wit, "-d", SOURCE / "world.wit", "-w", "test:http/scripted"]
-            command += ["componentize", "-p", SOURCE, "-o", partial, "app"]
+            command += [f"-d{path}" for path in (WIT, *packages, source / "world.wit")]
+            command += ["-w", "test:http/scripted"]
+            command += ["componentize", "-p", source, "-o", partial, "app"]
             # The SDK lies in this environment, and would add a world of its own.
-            subprocess.run(command, check=True, env={"VIRTUAL_ENV": str(SOURCE), "PATH": ""})
+            subprocess.run(command, check=True, env={"VIRTUAL_ENV": str(source), "PATH": ""})
             partial.replace(component)
     return component
 
