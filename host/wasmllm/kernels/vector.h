@@ -170,7 +170,7 @@ static void activate(float *values, int count, enum activation activation) {
         if (activation == SILU) x *= logistic(x);
         if (activation == GELU) x = gelu(x);
         if (activation == GELU_TANH) x *= logistic(x * (1.59576912f + 0.0713548163f * x * x));
-        if (activation == RELU) x = maximum(x, splat(0));
+        if (activation == RELU) x = maximum(splat(0), x); /* This order keeps a NaN. */
         if (activation == TANH) x = 2.0f * logistic(2.0f * x) - 1.0f;
         store(values + i, x);
     }
