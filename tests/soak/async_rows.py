@@ -160,13 +160,14 @@ SYSTEM = [
         count=8,
     ),
     Held("insecure random bytes", wasi_3(_INSECURE), count=8),
-    *(
-        Row(
-            f"a terabyte of insecure random bytes, in WASI {version}",
-            wasi_3(f"{module}.get_insecure_random_bytes(2**40)"),
-            "at most 1 MiB",
-        )
-        for version, module in (("0.2", "insecure_2"), ("0.3", "insecure"))
+    Row(
+        "a terabyte of insecure random bytes",
+        wasi_3("insecure_2.get_insecure_random_bytes(2**40)"),
+        "at most 1 MiB",
+    ),
+    Row(
+        "up to a terabyte of insecure random bytes",
+        wasi_3("assert len(insecure.get_insecure_random_bytes(2**40)) == 2**20"),
     ),
 ]
 

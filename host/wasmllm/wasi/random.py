@@ -26,8 +26,17 @@ class Random:
     get_insecure_random_u64 = get_random_u64
 
 
+class ShortReads(Random):
+    """From WASI 0.3 on, a guest names the most that it wants."""
+
+    def get_random_bytes(self, size: int) -> bytes:
+        return os.urandom(min(size, MAX_RANDOM_BYTES))
+
+    get_insecure_random_bytes = get_random_bytes
+
+
 INTERFACES = tuple(
-    Interface(f"wasi:random/{name}@{version}", Random)
+    Interface(f"wasi:random/{name}@{version}", host)
     for name in ("random", "insecure", "insecure-seed")
-    for version in ("0.2.6", "0.3.0")
+    for version, host in (("0.2.6", Random), ("0.3.0", ShortReads))
 )
