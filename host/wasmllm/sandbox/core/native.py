@@ -127,8 +127,10 @@ class Wiring:
             self._idle.append(linker)
 
     def close(self) -> None:
-        for each in (*self._idle, self._linker, *self._modules):
-            each.close()
+        for linker in (*self._idle, self._linker):
+            linker.close()
+        for module in self._modules:
+            module.close()
 
 
 class Extern:
