@@ -11,6 +11,7 @@ def prepare(guest: Guest, grants: Grants) -> None:
     guest.provide(clocks.MonotonicClock(guest))
     guest.provide(clocks.WallClock())
     guest.provide(random.Random())
+    guest.provide(random.ShortReads())
     console = guest.provide(cli.Cli(guest, grants.environment))
     guest.provide(cli.Stdout(console))
     guest.provide(cli.Stderr(console))
