@@ -49,7 +49,7 @@ def stranger(seed, max_tokens):
 
 
 def test_among_31_others_that_join_and_leave(model, alone):
-    driver = Driver(model())
+    driver = Driver(model(), weights={"other": 16})  # So that steps are not kept short.
     for seed in range(31):
         driver.submit(stranger(seed, 6 + seed % 5))
     number = driver.submit(SUBJECT)

@@ -31,8 +31,8 @@ REQUESTS_A_ROW, REQUESTS_A_SQL_KILL = 100, max(200, REQUESTS // 200)
 REQUESTS_A_MODEL_KILL = max(200, REQUESTS // 20)
 """More would measure only the back-off, which doubles for whoever is in a worker as it dies."""
 HONEST = ("bystander", "favourite")
-SLACK = {"threads": 16, "MiB": 100}
-"""A few threads start only when first needed, and caches fill up to their limits."""
+SLACK = {"threads": 16, "descriptors": 1, "MiB": 100}
+"""A few threads start when first needed, a connection may wait for reuse, and caches fill up."""
 
 
 def streamed(prompt, options):

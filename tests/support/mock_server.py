@@ -82,8 +82,10 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def handle(self):
-        with suppress(OSError):
+        try:
             super().handle()
+        except OSError:  # It may hang up before the script has been played.
+            self.server.mock.hung_up.set()
 
     def do_POST(self):
         mock, content = self.server.mock, self.rfile.read(int(self.headers["content-length"] or 0))
