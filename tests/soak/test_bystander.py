@@ -6,6 +6,7 @@ every row, holds B to its speed on a quiet host, and prints the figures.
 
 import re
 import statistics
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -61,7 +62,8 @@ class Bystander:
         self._expected = {name: host.ask("bystander", asked) for name, asked in probes.items()}
         assert {status for status, _ in self._expected.values()} == {200}, self._expected
         self.watch("favourite", 0)
-        times = self.watch("bystander", 2 * LEAST_SECONDS)
+        with peaks(host, 0):  # Watching takes its part of the cores, here as in each row.
+            times = self.watch("bystander", 2 * LEAST_SECONDS)
         self.quiet = {name: statistics.mean(each) for name, each in times.items()}
 
     def watch(self, tenant, seconds, is_over=lambda: True):
@@ -76,6 +78,15 @@ class Bystander:
                 times[name].append(time.monotonic() - sent)
                 assert answer == self._expected[name], name
         return times
+
+
+@pytest.fixture(scope="module", autouse=True)
+def prompt_threads():
+    """Or B's client would wait 5 ms for the GIL behind A's, and blame the host."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(0.0001)
+    yield
+    sys.setswitchinterval(usual)
 
 
 @pytest.fixture(scope="module")
