@@ -3,13 +3,15 @@
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-from anyio import CapacityLimiter, to_thread
 
+from wasmllm.api.census import SURELY_WITHIN_BYTES
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Tenant
+from wasmllm.api.pacing import Pacing
 from wasmllm.calls import Backend, Call, Deadline
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Request, Result
@@ -40,10 +42,18 @@ class Caller:
     deadline: Deadline
     path: str
     body: bytes
-    threads: CapacityLimiter
+    pacing: Pacing
     _calls: list[Call[Any]] = field(default_factory=list)
 
-    def parse(self, kind: type[T]) -> T:
+    @property
+    def is_large(self) -> bool:
+        return len(self.body) > SURELY_WITHIN_BYTES
+
+    async def parse(self, kind: type[T]) -> T:
+        decode = partial(self._decode, kind)
+        return await self.off_the_loop(decode) if self.is_large else decode()
+
+    def _decode(self, kind: type[T]) -> T:
         """Whatever the content type says: Spin's client sends none."""
         try:
             return msgspec.json.decode(self.body.removeprefix(b"\xef\xbb\xbf"), type=kind)
@@ -70,7 +80,9 @@ class Caller:
 
     async def off_the_loop(self, work: Callable[[], T]) -> T:
         """For whatever grows with the request, and so would hold up the others."""
-        return await to_thread.run_sync(work, limiter=self.threads)
+        if self.is_large:
+            return await self.pacing.run_in_turn(work, self.tenant.name, self.deadline)
+        return await self.pacing.run(work)
 
     async def submit(self, requests: Iterable[Request[Result]]) -> list[Call[Result]]:
         return await self.off_the_loop(lambda: [self._submit(request) for request in requests])

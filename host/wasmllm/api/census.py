@@ -19,7 +19,8 @@ def check_values(body: bytes) -> None:
     for start in range(0, len(body), _PIECE_BYTES):
         piece = (escape + body[start : start + _PIECE_BYTES]).replace(b"\\\\", b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
-        parts = piece.replace(b'\\"', b"").translate(None, _OTHER_BYTES).split(b'"')
+        signs = piece.replace(b'\\"', b"").translate(None, _OTHER_BYTES)
+        parts = signs.replace(b'""', b"").split(b'"')
         marks = b"".join(parts[in_string::2])
         in_string ^= len(parts) % 2 == 0
         values += len(marks)

@@ -34,12 +34,12 @@ Parameters = ChatParameters | CompletionParameters
 
 
 async def complete(caller: Caller) -> Json | Stream:
-    parameters = caller.parse(CompletionParameters)
+    parameters = await caller.parse(CompletionParameters)
     return await _answer(caller, parameters, _TextShape(parameters))
 
 
 async def chat(caller: Caller) -> Json | Stream:
-    parameters = caller.parse(ChatParameters)
+    parameters = await caller.parse(ChatParameters)
     return await _answer(caller, parameters, _ChatShape(parameters))
 
 

@@ -16,7 +16,7 @@ from wasmllm.wire.openai import Token
 
 
 async def respond(caller: Caller) -> Json | Stream:
-    asked = caller.parse(ResponseParameters)
+    asked = await caller.parse(ResponseParameters)
     [call] = await caller.submit(_requests(caller, asked))
     response = _Response(asked)
     events = _events(caller, call, response)

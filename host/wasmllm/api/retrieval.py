@@ -62,7 +62,7 @@ async def model(caller: Caller) -> Json:
 
 
 async def embeddings(caller: Caller) -> Json:
-    asked = caller.parse(_Embed)
+    asked = await caller.parse(_Embed)
     items = [asked.input] if isinstance(asked.input, str) else asked.input
     texts = await caller.off_the_loop(lambda: tuple(x for x in items if isinstance(x, str)))
     if len(texts) < len(items):
@@ -82,7 +82,7 @@ async def embeddings(caller: Caller) -> Json:
 
 
 async def rerank(caller: Caller) -> Json:
-    asked = caller.parse(_Rerank)
+    asked = await caller.parse(_Rerank)
     request = RerankRequest(
         model=caller.granted(asked.model),
         tenant=caller.tenant.name,

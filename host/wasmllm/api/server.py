@@ -11,6 +11,7 @@ from wasmllm.api import census, completions, responses, retrieval, spin
 from wasmllm.api.caller import Caller, Json, Route, Stream
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Keys, Tenant
+from wasmllm.api.pacing import Pacing
 from wasmllm.calls import Deadline
 from wasmllm.config.limits import Limits
 from wasmllm.listening import Admission, BodyTooLarge, Client, ClientLeft
@@ -49,7 +50,7 @@ class ModelServer:
         self._limits = limits
         places = max(limits.max_concurrent_requests, keys.tenant_count)
         self._admission = Admission(places, keys.tenant_count)
-        self._threads = anyio.CapacityLimiter(places)
+        self._pacing = Pacing(places)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, client = scope["path"], Client(scope, receive, send)
@@ -63,6 +64,7 @@ class ModelServer:
             await _respond(client, error.body, error.status, error.headers)
             return
         client.visit.app, client.visit.route = tenant.name, pattern
+        self._pacing.note_arrival(tenant.name)
         with self._service.observe_request(client.visit):
             if not await self._admission.enter(tenant.name):
                 message = "too many requests are in flight (`max_concurrent_requests`); try again"
@@ -82,11 +84,9 @@ class ModelServer:
         try:
             with anyio.fail_after(seconds + _GRACE_SECONDS):
                 body = await client.read(min(self._limits.request_body_mib, MAX_BODY_MIB))
-                caller = Caller(
-                    backend, tenant, deadline, client.scope["path"], body, self._threads
-                )
+                caller = Caller(backend, tenant, deadline, client.scope["path"], body, self._pacing)
                 with closing(caller):
-                    if len(body) > census.SURELY_WITHIN_BYTES:
+                    if caller.is_large:
                         await caller.off_the_loop(lambda: census.check_values(body))
                     answer = await route(caller)
                     if isinstance(answer, Stream):

@@ -7,7 +7,7 @@ from wasmllm.wire.spin import Counts, Embed, Embedded, Infer, Inferred, Paramete
 
 
 async def infer(caller: Caller) -> Inferred:
-    asked = caller.parse(Infer)
+    asked = await caller.parse(Infer)
     options = (asked.options or Parameters()).options()
     model, prompt = caller.granted(asked.model), Text(asked.prompt)
     request = GenerateRequest(
@@ -19,7 +19,7 @@ async def infer(caller: Caller) -> Inferred:
 
 
 async def embed(caller: Caller) -> Embedded:
-    asked = caller.parse(Embed)
+    asked = await caller.parse(Embed)
     model = caller.granted(asked.model)
     request = EmbedRequest(model=model, tenant=caller.tenant.name, texts=asked.input)
     result = await caller.ask(request)

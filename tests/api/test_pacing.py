@@ -1,0 +1,77 @@
+"""The pace of large requests, on a clock that the work and the waits turn."""
+
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from wasmllm.api import pacing
+from wasmllm.calls import Deadline
+from wasmllm.errors import InferenceError
+
+
+class Server:
+    def __init__(self, monkeypatch):
+        self.now, self.pacing, self.neighbour = 100.0, pacing.Pacing(8), lambda: None
+        clock = SimpleNamespace(monotonic=lambda: self.now, thread_time=lambda: self.now)
+        monkeypatch.setattr(pacing, "time", clock)
+        monkeypatch.setattr(pacing.anyio, "sleep", self._sleep)
+
+    async def _sleep(self, seconds):
+        self._pass(seconds + 1e-9)
+
+    def _pass(self, seconds):
+        self.now += seconds
+        self.neighbour()
+
+    def time_of(self, count, tenant="a", deadline=None):
+        """Of so many requests at once, each with 50 ms of work."""
+
+        async def ask():
+            self.pacing.note_arrival(tenant)
+            await self.pacing.run_in_turn(lambda: self._pass(0.05), tenant, deadline or Deadline())
+
+        async def all_at_once():
+            async with anyio.create_task_group() as group:
+                for _ in range(count):
+                    group.start_soon(ask)
+
+        began = self.now
+        anyio.run(all_at_once)
+        return self.now - began
+
+
+@pytest.fixture
+def server(monkeypatch):
+    return Server(monkeypatch)
+
+
+@pytest.fixture
+def shared(server):
+    server.neighbour = lambda: [server.pacing.note_arrival(name) for name in "ab"]
+    return server
+
+
+def test_a_lone_tenant_never_waits(server):
+    assert server.time_of(40) == pytest.approx(2)
+
+
+def test_beside_another_it_gets_a_tenth_of_the_time_after_the_first_few(shared):
+    assert shared.time_of(3) == pytest.approx(0.15)
+    assert shared.time_of(40) == pytest.approx(20, rel=0.02)
+    assert shared.time_of(2, "b") == pytest.approx(0.1)
+
+
+def test_it_waits_no_longer_once_the_other_has_gone(shared):
+    shared.time_of(10)
+    shared.neighbour = lambda: None
+    assert shared.time_of(40) < pacing.COMPANY_SECONDS + 2.1
+
+
+def test_a_request_that_ends_while_it_waits_is_not_worked_on(shared):
+    shared.time_of(10)
+    began, deadline = shared.now, Deadline()
+    shared.neighbour = deadline.expire
+    with pytest.RaisesGroup(InferenceError):
+        shared.time_of(1, deadline=deadline)
+    assert shared.now - began < 0.06
