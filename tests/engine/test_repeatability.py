@@ -45,11 +45,11 @@ def alone(model):
 def stranger(seed, max_tokens):
     draw = random.Random(seed)
     prompt = Tokens(tuple(draw.randrange(10, 500) for _ in range(draw.randint(1, 6))))
-    return request(prompt, tenant="other", seed=seed, max_tokens=max_tokens, logit_bias=((2, -99),))
+    return request(prompt, seed=seed, max_tokens=max_tokens, logit_bias=((2, -99),))
 
 
 def test_among_31_others_that_join_and_leave(model, alone):
-    driver = Driver(model(), weights={"other": 16})  # So that steps are not kept short.
+    driver = Driver(model())
     for seed in range(31):
         driver.submit(stranger(seed, 6 + seed % 5))
     number = driver.submit(SUBJECT)

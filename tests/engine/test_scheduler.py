@@ -10,6 +10,7 @@ from tests.support.stand_ins import favouring, hashed_token, stand_in
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine import jobs
 from wasmllm.engine.banned_words import BannedWords
+from wasmllm.engine.fairness import FairShares, StepSizes
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Bookmark, EvaluateRequest, Query, Tokens
 from wasmllm.ledger import Ledger
@@ -356,6 +357,18 @@ def test_a_step_carries_as_many_of_anothers_rows_as_double_its_time(flood, row_s
     for _ in range(18):
         driver.step()
     assert sum(model.runner.batches[-1]) >= 64, "alone again, its steps are full"
+
+
+def test_steps_stay_short_when_a_tenant_of_great_weight_has_left():
+    sizes = StepSizes(FairShares({"heavy": 100}))
+
+    def rows_beside(*modest):
+        rows = sizes.limits({"a": 500} | dict.fromkeys(modest, 1)).get("a", 500)
+        sizes.end_step(1 + rows / 20)
+        return rows
+
+    assert max(rows_beside("b", "heavy") for _ in range(50)) < 35
+    assert max(rows_beside("b") for _ in range(50)) < 35
 
 
 def test_a_newcomer_joins_the_next_step_of_a_flooded_model():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
@@ -220,7 +221,7 @@ def test_a_reranker_in_the_newest_layout(tmp_path):
 
 
 def test_a_short_text_shares_its_step_with_few_of_anothers():
-    engine = EncoderEngine(load(tiny_model("bert")), ModelSettings(), {})
+    engine = EncoderEngine(load(tiny_model("bert")), ModelSettings(), {}, count().__next__)
     for number, (tenant, texts) in enumerate([("a", ("",) * 900), ("b", ("the ferry",))]):
         engine.add(engine.prepare(number, EmbedRequest(model="m", tenant=tenant, texts=texts)))
     [(first, _)] = engine.step()

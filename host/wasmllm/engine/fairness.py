@@ -5,16 +5,16 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
-_GRACE_SECONDS = 0.02
-_DEAR_SECONDS = 0.004
+_GRACE_SECONDS = 0.01
+_DEAR_SECONDS = 0.002
 """For one job in one step. An ordinary mask or pick takes a small part of it."""
 _ALONE_AFTER_SECONDS = 10.0
-_FEWEST_ROWS = 4
+_FEWEST_SPARE_ROWS = 4
 _MOST_SPARE_ROWS = 4096
 _NEWCOMER_ROWS = 64
 """A tenant that has been away has a short prompt read in one step."""
-_REMEMBERED_STEPS = 16
-"""So that a tenant's next request, if it comes at once, does not find a long step under way."""
+_REMEMBERED_STEPS, _REMEMBERED_SECONDS = 16, 0.5
+"""At least both, so that a tenant's next request does not find a long step under way."""
 
 
 class _Owned(Protocol):
@@ -72,25 +72,24 @@ class StepSizes:
 
     def __init__(self, shares: FairShares) -> None:
         self._shares = shares
-        self._recent: dict[str, tuple[int, int]] = {}
-        """For each tenant, the rows that it last wanted, and at which step."""
-        self._steps = 0
-        self._spare = _FEWEST_ROWS
+        self._recent: dict[str, tuple[int, float]] = {}
+        """For each tenant, the rows that it last wanted, and when."""
+        self._now = 0.0
+        self._spare = _FEWEST_SPARE_ROWS
         self._quickest = math.inf
         self._is_trying_spare = False
 
     def limits(self, wanted: Mapping[str, int]) -> dict[str, int]:
         """Once a step. The rows of those tenants that may not have all that they want."""
-        self._steps += 1
-        since = self._steps - _REMEMBERED_STEPS
+        since = self._now - _REMEMBERED_SECONDS
         recent = {tenant: last for tenant, last in self._recent.items() if last[1] >= since}
-        self._recent = recent | {tenant: (rows, self._steps) for tenant, rows in wanted.items()}
+        self._recent = recent | {tenant: (rows, self._now) for tenant, rows in wanted.items()}
         self._is_trying_spare = False
         if len(self._recent) < 2:
             return {}
         weight = self._shares.weight
-        level = min((rows + self._spare) / weight(name) for name, (rows, _) in self._recent.items())
-        allowed = {tenant: max(_FEWEST_ROWS, round(level * weight(tenant))) for tenant in wanted}
+        level = min(rows / weight(name) for name, (rows, _) in self._recent.items())
+        allowed = {tenant: round(level * weight(tenant)) + self._spare for tenant in wanted}
         for tenant in wanted.keys() - recent.keys():
             if wanted[tenant] <= _NEWCOMER_ROWS:
                 del allowed[tenant]
@@ -100,18 +99,19 @@ class StepSizes:
 
     def end_step(self, seconds: float) -> None:
         """Of a step that ran something."""
+        self._now += min(seconds, _REMEMBERED_SECONDS / _REMEMBERED_STEPS)
         self._quickest = min(self._quickest, seconds)
         if self._is_trying_spare:
             is_long = seconds > 2 * self._quickest
             spare = self._spare * 3 // 4 if is_long else self._spare * 9 // 8 + 1
-            self._spare = min(max(_FEWEST_ROWS, spare), _MOST_SPARE_ROWS)
+            self._spare = min(max(_FEWEST_SPARE_ROWS, spare), _MOST_SPARE_ROWS)
 
 
 class Overtime:
     """The loop's time on a tenant's own masks, stops and picks, which its whole batch waits for.
 
-    A tenant whose work takes more than its share of the loop sits out steps until it is even. One
-    whose jobs are dear gets half a share, and runs few at a time so that no step is long.
+    A tenant whose work takes more than half its share of the loop sits out steps until it is even.
+    One whose jobs are dear runs few at a time, so that no step is long.
     """
 
     def __init__(self, shares: FairShares) -> None:
@@ -132,11 +132,11 @@ class Overtime:
             return
         for tenant, jobs in Counter(job.tenant for job in batch).items():
             self._job_seconds[tenant] = charged.get(tenant, 0.0) / jobs
+        # The other half is for rows in the forward passes, which are not charged.
+        allowance = seconds / 2 if len(tenants) > 1 else seconds
         # A debt outlives its requests, or many short ones would never pay.
-        for tenant, paid in self._shares.divide(seconds, tenants).items():
-            is_dear = len(tenants) > 1 and self._job_seconds.get(tenant, 0.0) > _DEAR_SECONDS
-            # The other half is for its rows in the forward passes, which are not charged.
-            owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid / (1 + is_dear)
+        for tenant, paid in self._shares.divide(allowance, tenants).items():
+            owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid
             self._owed[tenant] = max(0.0, owed)
 
     def rations(self, tenants: Collection[str]) -> dict[str, int]:
