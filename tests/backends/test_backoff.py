@@ -2,7 +2,7 @@ from tests.support.engines import request
 from wasmllm.backends.backoff import FORGIVEN_AFTER_SECONDS, Suspects
 from wasmllm.backends.outbox import Outbox
 from wasmllm.engine.messages import Acknowledge, Cancel, Submit
-from wasmllm.inference import Bookmark, EvaluateRequest, Query, Tokens
+from wasmllm.inference import Bookmark, Chat, EvaluateRequest, Message, Query, Tokens
 
 
 def test_a_tenant_that_was_alone_waits_ever_longer_whatever_it_was_answered():
@@ -66,3 +66,11 @@ def test_a_few_bytes_that_name_long_bookmarks_are_a_large_request():
     for number, length in enumerate([8192, 8192, 8192, 9]):
         outbox.put(scoring(number, length))
     assert [outbox.take().number for _ in range(3)] == [0, 1, 3]
+
+
+def test_a_chat_of_many_empty_messages_is_a_large_request():
+    def chat(length):
+        return Submit(0, request(Chat((Message("user", ("",)),) * length)))
+
+    assert Outbox({}).is_clear_for(chat(50))
+    assert not Outbox({}).is_clear_for(chat(1000))

@@ -26,6 +26,7 @@ WINDOW_BYTES = 32 << 20
 """Once the worker has so much of a tenant's large requests, the next waits here, uncopied."""
 _LARGE_BYTES = 256 << 10
 _ID_BYTES = 40
+_MESSAGE_BYTES = 512
 _BOOKMARKED_BYTES = 8
 """For each token that a query does not send. The worker copies only the list of them."""
 _ENCODED_BYTES = 8
@@ -126,7 +127,8 @@ def _size_in_worker(input: Request[Any] | Text | Tokens | Chat) -> int:
             return sys.getsizeof(text)
         case Chat(messages):
             images = (part for each in messages for part in each.content if isinstance(part, Image))
-            return sum(map(sys.getsizeof, input.texts())) + sum(len(each.data) for each in images)
+            texts = _MESSAGE_BYTES * len(messages) + sum(map(sys.getsizeof, input.texts()))
+            return texts + sum(len(each.data) for each in images)
         case Tokens(ids) | DetokenizeRequest(tokens=ids):
             return _ID_BYTES * len(ids)
         case EvaluateRequest(queries=queries):
