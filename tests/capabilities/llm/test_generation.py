@@ -1,7 +1,9 @@
 """Generation as a real guest sees it."""
 
+import base64
 import math
 import os
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ from wasmtime import WasmtimeError
 from tests.support.scripts import failure, pause
 from tests.support.server import eventually
 from wasmllm.capabilities.llm.generation import MAX_RUNNING
+from wasmllm.capabilities.llm.types import decode_base64
 from wasmllm_sdk import llm
 from wasmllm_sdk._bindings.imports import llm_generation, llm_types
 
@@ -339,6 +342,15 @@ def test_a_chat_that_is_put_together_wrongly_says_so(host):
     early, image = host.run(script)
     assert "add-message" in early
     assert "base64" in image
+
+
+@pytest.mark.parametrize("size", [0, 1, 49_151, 49_152, 49_153, 200_000])
+def test_base64_is_read_across_its_pieces(size):
+    encoded = base64.b64encode(data := random.Random(size).randbytes(size)).decode()
+    assert decode_base64(encoded) == data
+    for damaged in (encoded + "A", encoded + "\n", "A" * 65_534 + "==" + encoded + "AAAA"):
+        with pytest.raises(ValueError):  # noqa: PT011
+            decode_base64(damaged)
 
 
 def test_32_threads_of_guests_get_their_own_results_and_errors(host):

@@ -14,6 +14,7 @@ TOKEN_BYTES = 40
 """What an id takes in a list or a tuple."""
 _PART_BYTES = 256
 """What a message, or a part of one, takes beside its text."""
+_PIECE_CHARACTERS = 1 << 16
 
 
 class Failure:
@@ -68,7 +69,7 @@ class ChatBuilder:
     def add_image(self, encoded: str) -> None:
         draft = self._last()
         try:
-            data = base64.b64decode(encoded, validate=True)
+            data = decode_base64(encoded)
         except ValueError:
             raise InferenceError(
                 ErrorKind.INVALID_INPUT,
@@ -174,6 +175,16 @@ def read_prompt(prompt: Variant) -> Prompt:
         case _:
             builder: ChatBuilder = prompt.value
             return builder.build()
+
+
+def decode_base64(text: str) -> bytes:
+    """In pieces, between which other threads get the GIL. Raises ValueError."""
+    if text.find("=", 0, len(text.rstrip("="))) >= 0:
+        raise ValueError("padding before the end")
+    starts = range(0, len(text), _PIECE_CHARACTERS)
+    return b"".join(
+        base64.b64decode(text[start : start + _PIECE_CHARACTERS], validate=True) for start in starts
+    )
 
 
 def usage_record(usage: Usage) -> dict[str, int]:
