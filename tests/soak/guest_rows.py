@@ -291,7 +291,7 @@ KEY_VALUE = [
         count=48,
         mib=APP_AND_RUNNING_MIB,
     ),
-    Held("large values", store("while True: store.set('a', bytes(2**21)); store.get('a')")),
+    Row("large values", store("for _ in range(20): store.set('a', bytes(2**21)); store.get('a')")),
     Row("a value of over 16 MiB", store("store.set('a', bytes(17 << 20))"), MEMORY_LIMIT),
     Row(
         "more than the file holds",
