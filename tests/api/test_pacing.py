@@ -12,7 +12,7 @@ from wasmllm.errors import InferenceError
 
 class Server:
     def __init__(self, monkeypatch):
-        self.now, self.pacing, self.neighbour = 100.0, pacing.Pacing(8), lambda: None
+        self.now, self.pacing, self.neighbour = 100.0, pacing.Pacing(), lambda: None
         clock = SimpleNamespace(monotonic=lambda: self.now, thread_time=lambda: self.now)
         monkeypatch.setattr(pacing, "time", clock)
         monkeypatch.setattr(pacing.anyio, "sleep", self._sleep)
@@ -29,7 +29,10 @@ class Server:
 
         async def ask():
             self.pacing.note_arrival(tenant)
-            await self.pacing.run_in_turn(lambda: self._pass(0.05), tenant, deadline or Deadline())
+            turn = await self.pacing.turn(tenant, deadline or Deadline())
+            await anyio.lowlevel.checkpoint()
+            turn.charging(lambda: self._pass(0.05))
+            turn.end()
 
         async def all_at_once():
             async with anyio.create_task_group() as group:
@@ -48,11 +51,13 @@ def server(monkeypatch):
 
 @pytest.fixture
 def shared(server):
-    server.neighbour = lambda: [server.pacing.note_arrival(name) for name in "ab"]
+    server.neighbour = lambda: server.pacing.note_arrival("b")
     return server
 
 
-def test_a_lone_tenant_never_waits(server):
+def test_a_tenant_that_is_alone_again_never_waits(server):
+    server.pacing.note_arrival("b")
+    server.now += pacing.COMPANY_SECONDS
     assert server.time_of(40) == pytest.approx(2)
 
 
@@ -68,10 +73,11 @@ def test_it_waits_no_longer_once_the_other_has_gone(shared):
     assert shared.time_of(40) < pacing.COMPANY_SECONDS + 2.1
 
 
-def test_a_request_that_ends_while_it_waits_is_not_worked_on(shared):
+def test_a_request_that_ends_while_it_waits_leaves_its_place(shared):
     shared.time_of(10)
     began, deadline = shared.now, Deadline()
     shared.neighbour = deadline.expire
-    with pytest.RaisesGroup(InferenceError):
+    with pytest.RaisesGroup(pytest.RaisesExc(InferenceError, match="send fewer")):
         shared.time_of(1, deadline=deadline)
     assert shared.now - began < 0.06
+    assert shared.time_of(1) < 1

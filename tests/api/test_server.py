@@ -225,6 +225,20 @@ def test_a_body_of_countless_small_values_is_refused_before_it_is_parsed(server)
     assert (response.status_code, "262144 arrays and objects" in response.text) == (413, True)
 
 
+def test_a_large_body_waits_for_no_earlier_answer_or_refusal(server):
+    large = ENDLESS | {"user": "a" * 300_000}
+
+    def status(**changes):
+        return server.client.post("/v1/completions", json=large | changes, headers=SHOP).status_code
+
+    with post_without_reading(server, large):
+        eventually(lambda: running(server))
+        assert status(n="none") == 400
+        assert status(max_tokens=1) == 200
+        assert running(server)
+    eventually(lambda: not running(server))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it lowers another process's limit")
 def test_running_out_of_descriptors_is_logged_and_passes(server):
     url, process = httpx.URL(server.url), psutil.Process(server.process.pid)

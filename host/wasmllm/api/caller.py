@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
+from anyio import CapacityLimiter, to_thread
 
-from wasmllm.api.census import SURELY_WITHIN_BYTES
 from wasmllm.api.errors import ApiError
 from wasmllm.api.keys import Tenant
-from wasmllm.api.pacing import Pacing
+from wasmllm.api.pacing import Turn
 from wasmllm.calls import Backend, Call, Deadline
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Request, Result
@@ -42,16 +42,14 @@ class Caller:
     deadline: Deadline
     path: str
     body: bytes
-    pacing: Pacing
+    threads: CapacityLimiter
+    turn: Turn | None
+    """Only a large body has one."""
     _calls: list[Call[Any]] = field(default_factory=list)
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.body) > SURELY_WITHIN_BYTES
 
     async def parse(self, kind: type[T]) -> T:
         decode = partial(self._decode, kind)
-        return await self.off_the_loop(decode) if self.is_large else decode()
+        return await self.off_the_loop(decode) if self.turn else decode()
 
     def _decode(self, kind: type[T]) -> T:
         """Whatever the content type says: Spin's client sends none."""
@@ -80,18 +78,22 @@ class Caller:
 
     async def off_the_loop(self, work: Callable[[], T]) -> T:
         """For whatever grows with the request, and so would hold up the others."""
-        if self.is_large:
-            return await self.pacing.run_in_turn(work, self.tenant.name, self.deadline)
-        return await self.pacing.run(work)
+        work = partial(self.turn.charging, work) if self.turn else work
+        return await to_thread.run_sync(work, limiter=self.threads)
 
     async def submit(self, requests: Iterable[Request[Result]]) -> list[Call[Result]]:
-        return await self.off_the_loop(lambda: [self._submit(request) for request in requests])
+        calls = await self.off_the_loop(lambda: [self._submit(request) for request in requests])
+        if self.turn:
+            self.turn.end()
+        return calls
 
     async def ask(self, request: Request[Result]) -> Result:
         [call] = await self.submit([request])
         return await call.aresult(self.deadline)
 
     def close(self) -> None:
+        if self.turn:
+            self.turn.end()
         self.deadline.expire()
         for call in self._calls:
             call.close()

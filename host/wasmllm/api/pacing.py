@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import anyio
-from anyio import to_thread
 
 from wasmllm.calls import Deadline
 from wasmllm.errors import ErrorKind, InferenceError
@@ -25,43 +24,60 @@ _LOOKING_SECONDS = 0.05
 
 @dataclass
 class _Lane:
-    lock: anyio.Lock = field(default_factory=anyio.Lock)
+    place: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))
     due: float = -math.inf
 
 
-class Pacing:
-    """Runs the work that grows with a request on threads. Only the event loop uses it."""
+@dataclass
+class Turn:
+    """A large request's, from when its body has been read until the back end has it."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = anyio.CapacityLimiter(threads)
+    _lane: _Lane
+    _seconds: float = 0.0
+    _is_over: bool = False
+
+    def charging(self, work: Callable[[], T]) -> T:
+        began = time.thread_time()
+        try:
+            return work()
+        finally:
+            self._seconds += time.thread_time() - began
+
+    def end(self) -> None:
+        if not self._is_over:
+            self._is_over, lane = True, self._lane
+            lane.due = max(lane.due, time.monotonic() - FREE_SECONDS / PART) + self._seconds / PART
+            lane.place.release()
+
+
+class Pacing:
+    """Only the event loop uses it."""
+
+    def __init__(self) -> None:
         self._lanes: dict[str, _Lane] = defaultdict(_Lane)
-        self._latest: str | None = None
-        self._company_until = -math.inf
+        self._arrivals: dict[str, float] = {}
 
     def note_arrival(self, tenant: str) -> None:
-        if self._latest not in (None, tenant):
-            self._company_until = time.monotonic() + COMPANY_SECONDS
-        self._latest = tenant
+        self._arrivals[tenant] = time.monotonic()
 
-    async def run(self, work: Callable[[], T]) -> T:
-        return await to_thread.run_sync(work, limiter=self._threads)
-
-    async def run_in_turn(self, work: Callable[[], T], tenant: str, deadline: Deadline) -> T:
-        """One at a time for each tenant and, beside others, within its `PART`."""
+    async def turn(self, tenant: str, deadline: Deadline) -> Turn:
+        """One at a time for each tenant and, beside others, within its `PART`. It must `end`."""
         lane = self._lanes[tenant]
+        await lane.place.acquire()
+        try:
+            while deadline.remaining():
+                now = time.monotonic()
+                if not self._has_company(tenant, now):
+                    lane.due = -math.inf
+                if lane.due <= now:
+                    return Turn(lane)
+                await anyio.sleep(min(lane.due - now, _LOOKING_SECONDS))
+            message = "the request ran out of time behind this tenant's other large ones"
+            raise InferenceError(ErrorKind.TIMED_OUT, f"{message}; send fewer at once")
+        except BaseException:
+            lane.place.release()
+            raise
 
-        def charged() -> T:
-            began, spent = time.monotonic(), time.thread_time()
-            try:
-                return work()
-            finally:
-                seconds = time.thread_time() - spent
-                if time.monotonic() < self._company_until:
-                    lane.due = max(lane.due, began - FREE_SECONDS / PART) + seconds / PART
-
-        async with lane.lock:
-            while not deadline.was_cut_short:
-                if (left := min(lane.due, self._company_until) - time.monotonic()) <= 0:
-                    return await self.run(charged)
-                await anyio.sleep(min(left, _LOOKING_SECONDS))
-        raise InferenceError(ErrorKind.RUNTIME, "the request has ended")
+    def _has_company(self, tenant: str, now: float) -> bool:
+        since = now - COMPANY_SECONDS
+        return any(at > since for name, at in self._arrivals.items() if name != tenant)

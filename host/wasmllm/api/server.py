@@ -50,7 +50,8 @@ class ModelServer:
         self._limits = limits
         places = max(limits.max_concurrent_requests, keys.tenant_count)
         self._admission = Admission(places, keys.tenant_count)
-        self._pacing = Pacing(places)
+        self._threads = anyio.CapacityLimiter(places)
+        self._pacing = Pacing()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, client = scope["path"], Client(scope, receive, send)
@@ -84,9 +85,13 @@ class ModelServer:
         try:
             with anyio.fail_after(seconds + _GRACE_SECONDS):
                 body = await client.read(min(self._limits.request_body_mib, MAX_BODY_MIB))
-                caller = Caller(backend, tenant, deadline, client.scope["path"], body, self._pacing)
+                is_large = len(body) > census.SURELY_WITHIN_BYTES
+                turn = await self._pacing.turn(tenant.name, deadline) if is_large else None
+                caller = Caller(
+                    backend, tenant, deadline, client.scope["path"], body, self._threads, turn
+                )
                 with closing(caller):
-                    if caller.is_large:
+                    if is_large:
                         await caller.off_the_loop(lambda: census.check_values(body))
                     answer = await route(caller)
                     if isinstance(answer, Stream):
