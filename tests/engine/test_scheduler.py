@@ -10,7 +10,7 @@ from tests.support.stand_ins import favouring, hashed_token, stand_in
 from wasmllm.config.tenants import TenantSettings
 from wasmllm.engine import jobs
 from wasmllm.engine.banned_words import BannedWords
-from wasmllm.engine.fairness import FairShares, StepSizes
+from wasmllm.engine.fairness import FairShares, Overtime, StepSizes
 from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import Bookmark, EvaluateRequest, Query, Tokens
 from wasmllm.ledger import Ledger
@@ -369,6 +369,28 @@ def test_steps_stay_short_when_a_tenant_of_great_weight_has_left():
 
     assert max(rows_beside("b", "heavy") for _ in range(50)) < 35
     assert max(rows_beside("b") for _ in range(50)) < 35
+
+
+def test_a_tenant_that_has_left_is_remembered_for_half_a_second_of_quick_steps():
+    sizes, limited = StepSizes(FairShares({})), 0
+    sizes.limits({"b": 1})
+    while sizes.limits({"a": 10_000}):
+        sizes.end_step(0.004)
+        limited += 0.004
+    assert limited == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize(("others_seconds", "part"), [(0, 0.25), (0.016, 0.016 / 0.042)])
+def test_cheap_picks_get_half_a_share_unless_the_other_takes_as_much(others_seconds, part):
+    overtime, total, spent = Overtime(FairShares({})), 0, 0
+    for _ in range(2000):
+        held = overtime.rations("ab")
+        charges = {n: s for n, s in {"a": 0.016, "b": others_seconds}.items() if n not in held}
+        for name, seconds in charges.items():
+            overtime.charge(name, seconds)
+        overtime.end_step(step := 0.01 + sum(charges.values()), "ab", ())
+        total, spent = total + step, spent + charges.get("a", 0)
+    assert spent / total == pytest.approx(part, rel=0.02)
 
 
 def test_a_newcomer_joins_the_next_step_of_a_flooded_model():

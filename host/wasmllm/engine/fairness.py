@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 _GRACE_SECONDS = 0.01
-_DEAR_SECONDS = 0.002
+_DEAR_SECONDS = 0.004
 """For one job in one step. An ordinary mask or pick takes a small part of it."""
+_DEAR_STEP_SECONDS = 0.02
 _ALONE_AFTER_SECONDS = 10.0
 _FEWEST_SPARE_ROWS = 4
 _MOST_SPARE_ROWS = 4096
@@ -138,13 +139,16 @@ class Overtime:
         for tenant, paid in self._shares.divide(allowance, tenants).items():
             owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid
             self._owed[tenant] = max(0.0, owed)
+        if len(tenants) > 1:
+            common = min(self._owed[tenant] for tenant in tenants)  # That much is owed to nobody.
+            self._owed |= {tenant: self._owed[tenant] - common for tenant in tenants}
 
     def rations(self, tenants: Collection[str]) -> dict[str, int]:
         """For those that are held back, how many jobs they may run next. Never none for all."""
         if self._alone_seconds > _ALONE_AFTER_SECONDS:
             return {}
         rations = {
-            tenant: max(1, int(_GRACE_SECONDS / seconds))
+            tenant: max(1, int(_DEAR_STEP_SECONDS / seconds))
             for tenant in tenants
             if (seconds := self._job_seconds.get(tenant, 0.0)) > _DEAR_SECONDS
         }
