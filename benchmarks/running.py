@@ -16,7 +16,8 @@ def run_section(name: str, rounds: int, file: Path, ik_llama: Path | None) -> No
     """Results are saved as they come, so an interrupted run keeps what it measured."""
     section = importlib.import_module(f"benchmarks.sections.{name}")
     threads, started = usable_cores(), time.monotonic()
-    conditions = f"{processor()}, {instruction_set()}, {threads} threads, {rounds} rounds"
+    times = "once" if rounds == 1 else f"{rounds} rounds"
+    conditions = f"{processor()}, {instruction_set()}, {threads} threads, {times}"
     report = Report((section.__doc__ or name).splitlines()[0].rstrip("."), conditions, [])
     print(f"{name}: {report.title}", file=sys.stderr)
     file.unlink(missing_ok=True)
