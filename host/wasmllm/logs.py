@@ -2,17 +2,17 @@
 
 import json
 import logging
-import re
 from datetime import UTC, datetime
 
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROLS = *range(0x09), *range(0x0A, 0x20), *range(0x7F, 0xA0), 0x2028, 0x2029
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _CONTROLS}
 
 
 class _TextFormatter(logging.Formatter):
     """Escapes control characters, so a guest's text cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        message = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], record.message)
+        message = record.message.translate(_ESCAPES)
         if record.levelno == logging.INFO:
             return message
         return f"{record.levelname.lower()}: {message}"
