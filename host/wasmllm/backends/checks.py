@@ -189,7 +189,8 @@ def _check_bytes(
 ) -> int:
     size = sum(map(len, texts))
     try:
-        size = size if size > limit else sum(len(text.encode()) for text in texts)
+        if size <= limit and not all(map(str.isascii, texts)):  # That is known without reading.
+            size = sum(len(text.encode()) for text in texts)
     except UnicodeEncodeError:
         raise _invalid(f"{what} holds half of a surrogate pair; send valid Unicode") from None
     if size > limit:
