@@ -305,7 +305,9 @@ class Embeddings:
     def unit_vectors(self) -> NDArray[np.float32]:
         """Spin's guests count on length 1, whatever the model's own files say."""
         lengths = np.linalg.norm(self.vectors, axis=-1, keepdims=True)
-        return (self.vectors / np.where(lengths, lengths, 1)).astype(np.float32, copy=False)
+        # Dividing again would move last bits at each server on the way.
+        stays = (lengths == 0) | (abs(lengths - 1) < 1e-6)
+        return (self.vectors / np.where(stays, 1, lengths)).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, kw_only=True)
