@@ -140,8 +140,11 @@ class Overtime:
             owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid
             self._owed[tenant] = max(0.0, owed)
         if len(tenants) > 1:
-            common = min(self._owed[tenant] for tenant in tenants)  # That much is owed to nobody.
-            self._owed |= {tenant: self._owed[tenant] - common for tenant in tenants}
+            # What all owe, for their weights, is owed to nobody.
+            parts = self._shares.divide(1, tenants)
+            common = min(self._owed[tenant] / part for tenant, part in parts.items())
+            for tenant, part in parts.items():
+                self._owed[tenant] -= common * part
 
     def rations(self, tenants: Collection[str]) -> dict[str, int]:
         """For those that are held back, how many jobs they may run next. Never none for all."""
