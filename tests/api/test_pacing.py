@@ -1,5 +1,6 @@
 """The pace of large requests, on a clock that the work and the waits turn."""
 
+import asyncio
 from types import SimpleNamespace
 
 import anyio
@@ -19,6 +20,7 @@ class Server:
 
     async def _sleep(self, seconds):
         self._pass(seconds + 1e-9)
+        await anyio.lowlevel.checkpoint()
 
     def _pass(self, seconds):
         self.now += seconds
@@ -81,3 +83,19 @@ def test_a_request_that_ends_while_it_waits_leaves_its_place(shared):
         shared.time_of(1, deadline=deadline)
     assert shared.now - began < 0.06
     assert shared.time_of(1) < 1
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_so_does_one_that_is_behind_another(leaves):
+    async def behind():
+        lanes, deadline = pacing.Pacing(), Deadline(60 if leaves else 0.01)
+        first = await lanes.turn("a", Deadline())
+        if leaves:
+            asyncio.get_running_loop().call_later(0.01, deadline.expire)
+        with anyio.fail_after(30):
+            with pytest.raises(InferenceError, match="send fewer"):
+                await lanes.turn("a", deadline)
+            first.end()
+            await lanes.turn("a", Deadline())
+
+    anyio.run(behind)

@@ -63,20 +63,20 @@ class Pacing:
     async def turn(self, tenant: str, deadline: Deadline) -> Turn:
         """One at a time for each tenant and, beside others, within its `PART`. It must `end`."""
         lane = self._lanes[tenant]
-        await lane.place.acquire()
-        try:
-            while deadline.remaining():
-                now = time.monotonic()
-                if not self._has_company(tenant, now):
-                    lane.due = -math.inf
-                if lane.due <= now:
-                    return Turn(lane)
-                await anyio.sleep(min(lane.due - now, _LOOKING_SECONDS))
-            message = "the request ran out of time behind this tenant's other large ones"
-            raise InferenceError(ErrorKind.TIMED_OUT, f"{message}; send fewer at once")
-        except BaseException:
-            lane.place.release()
-            raise
+        with anyio.move_on_after(deadline.remaining()) as wait, deadline.waking(wait.cancel):
+            await lane.place.acquire()
+            try:
+                while self._has_company(tenant, now := time.monotonic()):
+                    if lane.due <= now:
+                        return Turn(lane)
+                    await anyio.sleep(min(lane.due - now, _LOOKING_SECONDS))
+            except BaseException:
+                lane.place.release()
+                raise
+            lane.due = -math.inf
+            return Turn(lane)
+        message = "`request_timeout_seconds` passed before the large body's turn to be parsed"
+        raise InferenceError(ErrorKind.TIMED_OUT, f"{message}; send fewer or smaller ones")
 
     def _has_company(self, tenant: str, now: float) -> bool:
         since = now - COMPANY_SECONDS

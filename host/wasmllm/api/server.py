@@ -91,7 +91,7 @@ class ModelServer:
                     backend, tenant, deadline, client.scope["path"], body, self._threads, turn
                 )
                 with closing(caller):
-                    if is_large:
+                    if turn:
                         await caller.off_the_loop(lambda: census.check_values(body))
                     answer = await route(caller)
                     if isinstance(answer, Stream):
