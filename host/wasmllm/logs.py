@@ -12,7 +12,9 @@ class _TextFormatter(logging.Formatter):
     """Escapes control characters, so a guest's text cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        message = record.message.translate(_ESCAPES)
+        message = record.message
+        if not message.isprintable():
+            message = message.translate(_ESCAPES)
         if record.levelno == logging.INFO:
             return message
         return f"{record.levelname.lower()}: {message}"

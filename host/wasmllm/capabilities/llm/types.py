@@ -179,7 +179,7 @@ def read_prompt(prompt: Variant) -> Prompt:
 
 def decode_base64(text: str) -> bytes:
     """In pieces, between which other threads get the GIL. Raises ValueError."""
-    if text.find("=", 0, len(text.rstrip("="))) >= 0:
+    if text.find("=", 0, -2) >= 0:
         raise ValueError("padding before the end")
     starts = range(0, len(text), _PIECE_CHARACTERS)
     return b"".join(
