@@ -11,7 +11,16 @@ from wasmllm.config.runtime import load_runtime_config
 from wasmllm.engine.generating import GeneratorEngine
 from wasmllm.engine.limits import GeneratorLimits
 from wasmllm.errors import InferenceError
-from wasmllm.inference import Chunk, Completion, GenerateRequest, Options, Outcome, Progress, Text
+from wasmllm.inference import (
+    Chunk,
+    Completion,
+    GenerateRequest,
+    Options,
+    Outcome,
+    Progress,
+    Text,
+    Tokens,
+)
 from wasmllm.models.loading import load_model
 from wasmllm.store.catalog import ModelSource
 
@@ -23,6 +32,10 @@ def load(path, threads=1, **settings):
 def request(prompt="Once upon a time", *, model="model", tenant="shop", **options):
     prompt = Text(prompt) if isinstance(prompt, str) else prompt
     return GenerateRequest(model=model, tenant=tenant, prompt=prompt, options=Options(**options))
+
+
+def greedy(prompt, max_tokens, tenant="shop"):
+    return request(Tokens(tuple(prompt)), tenant=tenant, max_tokens=max_tokens, temperature=0)
 
 
 class Driver:

@@ -77,6 +77,13 @@ def hashed_token(tokens):
     return 100 + zlib.crc32(np.array(tokens).tobytes()) % 3
 
 
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(hashed_token(tokens))
+    return tuple(tokens[len(prompt) :])
+
+
 class StandIn(GeneratorModel):
     """It always continues its prompt, and every chat is one token."""
 
