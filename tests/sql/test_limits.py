@@ -15,6 +15,8 @@ from tests.support.guests import ROOT
 from tests.support.server import eventually
 from wasmllm.capabilities.state import database, remote
 from wasmllm.capabilities.state.key_value import KeyValue
+from wasmllm.capabilities.state.sqlite import INTERFACES
+from wasmllm.errors import ComponentError
 from wasmllm.sandbox import Interrupted
 from wasmllm.sql.connection import StateError
 from wasmllm.sql.pool import IDLE_WORKERS
@@ -398,6 +400,16 @@ def test_a_crash_costs_one_guest_its_transaction_and_nothing_else(open_app):
         sql("INSERT INTO t VALUES (4)")
     assert app.connect(sql.guest)("SELECT * FROM t") == [(1,)]
     assert beside("SELECT * FROM mine") == [(2,)]
+
+
+@pytest.mark.parametrize("method", ["changes", "last-insert-rowid"])
+def test_a_call_with_no_error_to_give_ends_its_guest_after_a_crash(open_app, method):
+    sql = open_app().connect()
+    answer = INTERFACES[1].answer(f"[method]connection.{method}")
+    assert answer(sql.guest, [sql.connection]) == 0
+    sql.process().kill()
+    with pytest.raises(ComponentError, match=f"its call to {method} failed.*crashed"):
+        answer(sql.guest, [sql.connection])
 
 
 def test_workers_are_kept_for_their_app_alone_and_hold_no_secret(open_app, monkeypatch):

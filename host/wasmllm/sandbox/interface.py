@@ -59,7 +59,7 @@ class Interface:
         if not hasattr(owner, attribute := python_name(name)):
             raise TypeError(f"{owner} needs `{attribute}` to answer {function} of {self.name}")
         fallible = isinstance(self.signature(function).result, ResultType)
-        expected: tuple[type[Exception], ...] = (Err, *self.errors) if fallible else ()
+        expected: tuple[type[Exception], ...] = (Err, *self.errors)
 
         def answer(guest: Guest, values: list[Any]) -> Any:
             receiver = guest.host(host) if host else values.pop(0)
@@ -68,6 +68,9 @@ class Interface:
             try:
                 return getattr(receiver, attribute)(*values)
             except expected as error:
+                if not fallible:
+                    problem = f"its call to {name} failed, and has no way to say so: {error}"
+                    raise ComponentError(problem) from None
                 return Err(self._payload(error))
 
         return answer
