@@ -274,8 +274,9 @@ def test_no_answer_is_wrong_no_write_is_lost_and_nothing_hangs_or_leaks(tmp_path
             numbers, total = soak.stored(tenant, kind)
             assert counts.keys() <= numbers <= counts.keys() | soak.doubtful
             assert (total, len(set(counts.values()))) == (len(numbers), len(counts))
-        assert "\nTraceback" not in host.server.log()
 
         after = resources(host)
         print("Before:", before, "\nAfter: ", after)
+        faults = set(re.findall(r"\nTraceback.*\n(?: .*\n)*.*", host.server.log()))
+        assert not faults, "\n".join(faults)
         assert all(after[name] <= before[name] + SLACK.get(name, 0) for name in before)
