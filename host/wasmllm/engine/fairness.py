@@ -135,13 +135,13 @@ class Overtime:
             self._job_seconds[tenant] = charged.get(tenant, 0.0) / jobs
         # The other half is for rows in the forward passes, which are not charged.
         allowance = seconds / 2 if len(tenants) > 1 else seconds
+        parts = self._shares.divide(1, tenants)
         # A debt outlives its requests, or many short ones would never pay.
-        for tenant, paid in self._shares.divide(allowance, tenants).items():
-            owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - paid
+        for tenant, part in parts.items():
+            owed = self._owed.get(tenant, 0.0) + charged.get(tenant, 0.0) - allowance * part
             self._owed[tenant] = max(0.0, owed)
         if len(tenants) > 1:
             # What all owe, for their weights, is owed to nobody.
-            parts = self._shares.divide(1, tenants)
             common = min(self._owed[tenant] / part for tenant, part in parts.items())
             for tenant, part in parts.items():
                 self._owed[tenant] -= common * part
