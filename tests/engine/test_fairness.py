@@ -135,11 +135,11 @@ def test_a_tenant_that_has_left_is_remembered_for_half_a_second_of_quick_steps()
 
 
 @pytest.mark.parametrize(
-    ("others_weight", "others_seconds", "part"),
-    [(1, 0, 0.25), (1, 0.016, 0.016 / 0.042), (10, 0.016, 0.0016 / 0.0276)],
+    ("others_weight", "others_seconds", "part", "within"),
+    [(1, 0, 0.25, 0.02), (1, 0.016, 0.016 / 0.042, 0.02), (10, 0.016, 0.0016 / 0.0276, 0.03)],
 )
 def test_cheap_picks_get_half_a_share_unless_the_other_takes_as_much(
-    others_weight, others_seconds, part
+    others_weight, others_seconds, part, within
 ):
     overtime, total, spent = Overtime(FairShares({"b": others_weight})), 0, 0
     for _ in range(2000):
@@ -149,7 +149,7 @@ def test_cheap_picks_get_half_a_share_unless_the_other_takes_as_much(
             overtime.charge(name, seconds)
         overtime.end_step(step := 0.01 + sum(charges.values()), "ab", ())
         total, spent = total + step, spent + charges.get("a", 0)
-    assert spent / total == pytest.approx(part, rel=0.03)
+    assert spent / total == pytest.approx(part, rel=within)
 
 
 def test_a_newcomer_joins_the_next_step_of_a_flooded_model():
