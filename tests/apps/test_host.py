@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from unittest.mock import patch
@@ -63,7 +64,9 @@ def usage():
     gc.collect()
     process = psutil.Process()
     threads = [each for each in threading.enumerate() if "wasmllm-guest" not in each.name]
-    return len(threads), process.num_fds(), process.memory_info()
+    # A back end that other tests share opens a file of /proc for a moment, at each heartbeat.
+    descriptors = min(time.sleep(0.02) or process.num_fds() for _ in range(5))
+    return len(threads), descriptors, process.memory_info()
 
 
 def test_an_app_is_opened_called_and_closed_200_times_and_nothing_grows(tmp_path, config, host):
