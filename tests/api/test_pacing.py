@@ -99,3 +99,16 @@ def test_so_does_one_that_is_behind_another(leaves):
             await lanes.turn("a", Deadline())
 
     anyio.run(behind)
+
+
+def test_one_that_ends_as_its_turn_comes_does_not_take_it():
+    async def behind():
+        lanes, deadline = pacing.Pacing(), Deadline()
+        first = await lanes.turn("a", Deadline())
+        asyncio.get_running_loop().call_later(0.01, lambda: (first.end(), deadline.expire()))
+        with anyio.fail_after(30):
+            with pytest.raises(InferenceError, match="send fewer"):
+                await lanes.turn("a", deadline)
+            await lanes.turn("a", Deadline())
+
+    anyio.run(behind)

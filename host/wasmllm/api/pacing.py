@@ -66,6 +66,7 @@ class Pacing:
         with anyio.move_on_after(deadline.remaining()) as wait, deadline.waking(wait.cancel):
             await lane.place.acquire()
             try:
+                await anyio.lowlevel.checkpoint_if_cancelled()  # It may have ended as it got here.
                 while self._has_company(tenant, now := time.monotonic()):
                     if lane.due <= now:
                         return Turn(lane)
