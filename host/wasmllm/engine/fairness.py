@@ -157,5 +157,5 @@ class Overtime:
         }
         owing = {tenant for tenant in tenants if self._owed.get(tenant, 0.0) > _GRACE_SECONDS}
         if owing and len(owing) == len(tenants):
-            owing.remove(min(owing, key=self._owed.__getitem__))
+            owing.remove(min(owing, key=lambda x: self._owed[x] / self._shares.weight(x)))
         return rations | dict.fromkeys(owing, 0)
