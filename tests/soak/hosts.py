@@ -74,6 +74,11 @@ def receive(connection):
         return _CUT if response.length else response.status, body
 
 
+def tracebacks(log):
+    """The host's own. A guest's lines begin with its name."""
+    return set(re.findall(r"\n(?:  \+ Exception Group )?Traceback.*\n(?: .*\n)*.*", log))
+
+
 @dataclass(frozen=True)
 class Host:
     server: Server

@@ -16,7 +16,15 @@ import pytest
 
 from tests.soak.api_rows import API_ROWS, embeddings, images, rerank
 from tests.soak.guest_rows import GUEST_ROWS, WARMING
-from tests.soak.hosts import DATABASE_MIB, IS_LONG, PATIENCE_SECONDS, api_host, app_host, request
+from tests.soak.hosts import (
+    DATABASE_MIB,
+    IS_LONG,
+    PATIENCE_SECONDS,
+    api_host,
+    app_host,
+    request,
+    tracebacks,
+)
 from tests.soak.rows import STORY, Clients, sdk
 from tests.support import hostile
 from tests.support.server import eventually
@@ -196,7 +204,7 @@ def test_b_is_not_harmed(request, table, kind, row):
         assert (status == 200) == (row.refusal is None), told[:2000]
         assert re.search(row.refusal or "", told), told[:2000]
     assert row.bystander not in log
-    assert "\nTraceback" not in log, log
+    assert not tracebacks(log), log
     assert host.model_workers() == workers
     checked = figures | sizes if IS_LONG else sizes
     assert not {name: value for name, (value, bound) in checked.items() if value > bound}

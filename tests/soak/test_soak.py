@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from tests.soak.guest_rows import ENDLESS, GUEST_ROWS, WARMING
-from tests.soak.hosts import IS_LONG, WEIGHTS, app_host, request, send
+from tests.soak.hosts import IS_LONG, WEIGHTS, app_host, request, send, tracebacks
 from tests.soak.rows import STORY, Clients, sdk
 from tests.support.server import eventually
 from wasmllm.sql.pool import IDLE_WORKERS
@@ -277,6 +277,6 @@ def test_no_answer_is_wrong_no_write_is_lost_and_nothing_hangs_or_leaks(tmp_path
 
         after = resources(host)
         print("Before:", before, "\nAfter: ", after)
-        faults = set(re.findall(r"\nTraceback.*\n(?: .*\n)*.*", host.server.log()))
+        faults = tracebacks(host.server.log())
         assert not faults, "\n".join(faults)
         assert all(after[name] <= before[name] + SLACK.get(name, 0) for name in before)

@@ -32,7 +32,8 @@ class Interface:
     | dropping an `r` | its `close()`, if it has one; also when the guest ends without dropping it |
 
     A resource passed by ownership leaves the guest's table, and the callee must close it. `errors`
-    turns exceptions into the error of a `result`. Any other exception traps the guest.
+    turns exceptions into the error of a `result`. Any other, and any in a call without a `result`,
+    ends the guest.
     """
 
     name: str
