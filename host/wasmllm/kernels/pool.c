@@ -1,11 +1,13 @@
-/* Persistent threads that claim work from a counter.
+/* Persistent threads. Each claims work from a stretch of its own, and then from the others'.
  *
+ * So a thread mostly goes on where it stopped, with the weights that it has fetched ahead.
  * Nobody waits for a thread that has claimed nothing, and a wait soon turns from spinning into
  * sleep. So a pool that shares its cores with guests or other models loses little.
  */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "tasks.h"
@@ -17,18 +19,28 @@ struct event {
     atomic_int sleepers;
 };
 
+/* The grains that are left before `end`, and the thread that takes them first. */
+struct stretch {
+    _Alignas(LINE) atomic_int left;
+    int end;
+    struct pool *pool;
+    pthread_t thread;
+};
+
 struct pool {
-    /* Written only while no grain is claimed, and read only by a thread that holds one. */
+    /* These and each `end` are written only while no grain is claimed, and read only by a thread
+     * that holds one. */
     work_function *work;
     const void *task;
-    int units, grain, grains;
+    int units, grain;
 
-    atomic_int unclaimed, unfinished;
+    atomic_uint posts;
+    atomic_int unfinished;
     atomic_bool closing;
     pthread_mutex_t lock;
     struct event posted, finished;
     int threads, started;
-    pthread_t helpers[];
+    struct stretch stretches[]; /* The first is the caller's. */
 };
 
 static int64_t nanoseconds(void) {
@@ -45,19 +57,21 @@ static void relax(void) {
 #endif
 }
 
-static bool has_work(struct pool *pool) { return pool->unclaimed > 0 || pool->closing; }
-static bool is_done(struct pool *pool) { return pool->unfinished == 0; }
+/* Whether there has been a post since the one that was `seen`, or that one has been finished. */
+static bool has_happened(struct pool *pool, struct event *event, unsigned seen) {
+    return event == &pool->posted ? pool->posts != seen : !pool->unfinished;
+}
 
-static void await(struct pool *pool, struct event *event, bool (*ready)(struct pool *)) {
+static void await(struct pool *pool, struct event *event, unsigned seen) {
     int64_t deadline = 0;
-    for (int spins = 1; !ready(pool); spins++) {
+    for (int spins = 1; !has_happened(pool, event, seen); spins++) {
         relax();
         if (spins % 64) continue;
         if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
         if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&pool->lock);
         event->sleepers++;
-        while (!ready(pool)) pthread_cond_wait(&event->condition, &pool->lock);
+        while (!has_happened(pool, event, seen)) pthread_cond_wait(&event->condition, &pool->lock);
         event->sleepers--;
         pthread_mutex_unlock(&pool->lock);
         return;
@@ -72,23 +86,37 @@ static void announce(struct pool *pool, struct event *event) {
     pthread_cond_broadcast(&event->condition);
 }
 
-/* Claims shrink with what is left: long runs of memory first, and an even finish. */
-static void take_part(struct pool *pool) {
-    for (int left = pool->unclaimed; left > 0;) {
-        int claim = DIVIDE_UP(left, 2 * pool->threads);
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - claim)) continue;
-        int begin = (pool->grains - left) * pool->grain;
+static unsigned post(struct pool *pool) {
+    unsigned posts = ++pool->posts;
+    announce(pool, &pool->posted);
+    return posts;
+}
+
+/* Claims shrink with what is left: long runs first, and an even finish. */
+static void take_from(struct pool *pool, struct stretch *stretch) {
+    int done = 0;
+    for (int left = stretch->left; left > 0;) {
+        int claim = DIVIDE_UP(left, 2);
+        if (!atomic_compare_exchange_weak(&stretch->left, &left, left - claim)) continue;
+        int begin = (stretch->end - left) * pool->grain;
         pool->work(pool->task, begin, MIN(begin + claim * pool->grain, pool->units));
-        if (atomic_fetch_sub(&pool->unfinished, claim) == claim) announce(pool, &pool->finished);
-        left = pool->unclaimed;
+        done += claim;
+        left = stretch->left;
     }
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) announce(pool, &pool->finished);
+}
+
+static void take_part(struct pool *pool, int own) {
+    for (int i = 0; i < pool->threads; i++)
+        take_from(pool, pool->stretches + (own + i) % pool->threads);
 }
 
 static void *help(void *argument) {
-    struct pool *pool = argument;
-    while (!pool->closing) {
-        take_part(pool);
-        await(pool, &pool->posted, has_work);
+    struct stretch *own = argument;
+    struct pool *pool = own->pool;
+    for (unsigned seen = pool->posts; !pool->closing; seen = pool->posts) {
+        take_part(pool, own - pool->stretches);
+        await(pool, &pool->posted, seen);
     }
     return NULL;
 }
@@ -102,16 +130,22 @@ void pool_run(struct pool *pool, work_function *work, const void *task, int unit
     pool->task = task;
     pool->units = units;
     pool->grain = grain;
-    pool->unfinished = pool->grains = DIVIDE_UP(units, grain);
-    pool->unclaimed = pool->grains;
-    announce(pool, &pool->posted);
-    take_part(pool);
-    await(pool, &pool->finished, is_done);
+    int grains = pool->unfinished = DIVIDE_UP(units, grain);
+    for (int i = 0, begin = 0; i < pool->threads; i++) {
+        int count = DIVIDE_UP(grains - begin, pool->threads - i);
+        pool->stretches[i].end = begin += count;
+        atomic_store_explicit(&pool->stretches[i].left, count, memory_order_release);
+    }
+    unsigned seen = post(pool);
+    take_part(pool, 0);
+    await(pool, &pool->finished, seen);
 }
 
 struct pool *pool_create(int threads) {
-    struct pool *pool = calloc(1, sizeof *pool + threads * sizeof(pthread_t));
+    size_t bytes = sizeof(struct pool) + threads * sizeof(struct stretch);
+    struct pool *pool = aligned_alloc(LINE, bytes);
     if (!pool) return NULL;
+    memset(pool, 0, bytes);
     pool->threads = threads;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->posted.condition, NULL);
@@ -124,9 +158,11 @@ struct pool *pool_create(int threads) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    while (pool->started < threads - 1 &&
-           !pthread_create(&pool->helpers[pool->started], &attributes, help, pool))
-        pool->started++;
+    for (; pool->started < threads - 1; pool->started++) {
+        struct stretch *own = pool->stretches + 1 + pool->started;
+        own->pool = pool;
+        if (pthread_create(&own->thread, &attributes, help, own)) break;
+    }
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
@@ -137,8 +173,8 @@ struct pool *pool_create(int threads) {
 
 void pool_destroy(struct pool *pool) {
     pool->closing = true;
-    announce(pool, &pool->posted);
-    for (int i = 0; i < pool->started; i++) pthread_join(pool->helpers[i], NULL);
+    post(pool);
+    for (int i = 1; i <= pool->started; i++) pthread_join(pool->stretches[i].thread, NULL);
     pthread_cond_destroy(&pool->posted.condition);
     pthread_cond_destroy(&pool->finished.condition);
     pthread_mutex_destroy(&pool->lock);
