@@ -12,6 +12,7 @@ BEGIN_TARGET("prfchw,avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni
 #define TILE_PANELS 2
 #define TILE_QUERIES 8
 #define TILE_STRIPS 2
+#define FETCHES_NEAR __builtin_cpu_is("amd") /* Timed on Zen 5. */
 #include "operations.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -12,6 +12,11 @@ enum { STREAM_AHEAD_BYTES = 256 };
 #define STREAM_LOCALITY 3
 #endif
 
+/* Whether the next panels go into the nearest cache, though the present ones fill it. */
+#ifndef FETCHES_NEAR
+#define FETCHES_NEAR false
+#endif
+
 #ifndef TILE_PANELS
 #define TILE_PANELS 1
 #endif
@@ -45,8 +50,11 @@ INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
         if (tile->planes == PLANES) {
             UNROLLED (int line = 0; line < bits; line++)
                 __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
+        } else if (tile->planes && FETCHES_NEAR) {
+            at = block * TILE_PANELS + panel;
+            UNROLLED (int line = 0; line < bits / 2; line++)
+                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 3);
         } else if (tile->planes) {
-            /* Not into the nearest cache, which the present panels fill. */
             UNROLLED (int line = 0; line < bits / 2; line++)
                 if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 1);
         }
