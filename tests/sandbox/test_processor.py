@@ -108,6 +108,17 @@ def test_a_newcomer_runs_at_once_and_another_makes_room_at_the_next_tick():
     assert len(machine.running()) == 2
 
 
+def test_a_neighbour_does_not_wait_for_turns_that_overrun():
+    machine = Machine(2)
+    machine.processor.rest(other := machine.start(tenant("b")))
+    machine.start(tenant("a"), 8)
+    for _ in range(50):  # All this while, those of `a` are in one call to the host.
+        machine.processor.ask(other)
+        assert other.may_run
+        machine.now += SLICE_SECONDS / 2
+        machine.processor.rest(other)
+
+
 def test_the_cores_count_as_shared_between_a_neighbours_requests():
     machine, neighbour = Machine(2), tenant("b")
     machine.start(tenant("a"), 4)

@@ -43,6 +43,8 @@ class _Tenant:
     weight: float
     guests: int = 0
     running: int = 0
+    began: float = 0.0
+    """The sum of the times at which the turns of those began."""
     line: list[tuple[float, int, "Turn"]] = field(default_factory=list)
     used: float = 0.0
     """Seconds for each unit of weight."""
@@ -52,10 +54,10 @@ class _Tenant:
     patient_from: float = 0.0
     """When it will have made up for the time that it gave way."""
 
-    @property
-    def due(self) -> float:
-        """What it will have used when its turns end. The lowest goes first."""
-        return self.used + self.running * SLICE_SECONDS / self.weight
+    def due(self, now: float) -> float:
+        """What it will have used when its turns end, which may be overdue. The lowest is first."""
+        seconds = max(self.running * SLICE_SECONDS, self.running * now - self.began)
+        return self.used + seconds / self.weight
 
     def pause(self, start: float, until: float) -> None:
         """Time in which several of its guests give way counts once."""
@@ -162,7 +164,7 @@ class Processor:
             self._line_up(turn)
             granted = self._fill(now)
             # A tenant that is owed a core does not wait for the tick at which it is given up.
-            if not turn.may_run and self._is_owed(turn.tenant):
+            if not turn.may_run and self._is_owed(turn.tenant, now):
                 granted.append(self._grant(turn.tenant, now))
         _wake(granted, turn)
 
@@ -214,9 +216,9 @@ class Processor:
     def _is_light(self, turn: Turn, now: float) -> bool:
         return turn.burst < LIGHT_SECONDS and not self._has_company(now)
 
-    def _is_owed(self, tenant: _Tenant) -> bool:
-        ahead = (other.due for other in self._present.values() if other.running)
-        return self._running < 2 * self._cores and tenant.due < max(ahead, default=0.0)
+    def _is_owed(self, tenant: _Tenant, now: float) -> bool:
+        ahead = (other.due(now) for other in self._present.values() if other.running)
+        return self._running < 2 * self._cores and tenant.due(now) < max(ahead, default=0.0)
 
     def _line_up(self, turn: Turn) -> None:
         tenant = turn.tenant
@@ -237,6 +239,7 @@ class Processor:
             tenant.used += seconds / tenant.weight
             tenant.each += seconds / (tenant.running + len(tenant.line))
             tenant.running -= 1
+            tenant.began = tenant.began - turn.since if tenant.running else 0.0
             self._running -= 1
         turn.may_run, turn.is_loose, turn.since = False, False, now
 
@@ -244,7 +247,7 @@ class Processor:
         granted, turns = [], self._turns()
         while self._waiting and self._running < turns:
             wanting = (tenant for tenant in self._present.values() if tenant.line)
-            granted.append(self._grant(min(wanting, key=lambda tenant: tenant.due), now))
+            granted.append(self._grant(min(wanting, key=lambda tenant: tenant.due(now)), now))
         return granted
 
     def _turns(self) -> int:
@@ -261,6 +264,7 @@ class Processor:
         *_, turn = heapq.heappop(tenant.line)
         turn.may_run, turn.since = True, now
         tenant.running += 1
+        tenant.began += now
         self._running += 1
         self._waiting -= 1
         self._floor = max(self._floor, tenant.used)

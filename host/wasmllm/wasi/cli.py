@@ -31,7 +31,7 @@ class _Log:
             self._emit(stream)
             if self._left < 0:
                 return
-            self._guest.give_way()
+            self._guest.pace()
         line += rest
         if len(line) > self._left:
             self._emit(stream)
