@@ -1,5 +1,6 @@
 """A statement computes only in its guest's turns."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -31,3 +32,17 @@ def test_a_statement_stands_still_while_another_tenant_has_the_core(tmp_path, is
                 assert isinstance(answer.exception(60), Cancelled)
                 eventually(lambda: not worker.is_running())
         assert is_cancelled or answer.result(60) == [(10**6,)]
+
+
+def test_a_worker_that_is_slow_to_start_does_not_run_out_of_turn(tmp_path):
+    """The first takes far longer than a turn, since its parent has to start."""
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        earlier, sql = set(psutil.Process().children(True)), App(tmp_path, stack).connect()
+        sql.guest.share(processor := Processor(1))
+        with closing(Guest("other", timeout=60)) as other:
+            other.share(processor)
+            answer = pool.submit(sql, "CREATE TABLE made (a)")
+            eventually(lambda: len(set(psutil.Process().children(True)) - earlier) == 2)
+            time.sleep(0.3)
+            assert not any(b"made" in file.read_bytes() for file in tmp_path.glob("rows.db*"))
+        assert answer.result(60) == []

@@ -103,16 +103,17 @@ class Loan:
 
     def _await(self, command: messages.Execute) -> messages.Executed:
         channel, pace = self._worker.channel, self._pace
+        # Before any SQL, which could subvert the worker, and could not be paused without its id.
+        if not self._worker.pid and isinstance(first := channel.receive(pace), messages.Started):
+            self._worker.pid = first.pid
         channel.send(command, pace)
-        while not isinstance(message := channel.receive(pace), messages.Executed):
-            if isinstance(message, messages.Started):
-                # Only the first, which is sent before any SQL can have subverted the worker.
-                self._worker.pid = self._worker.pid or message.pid
-            else:
-                pace()  # A statement that fills files never lets a slice pass in silence.
-                with suppress(OverflowError):
-                    self._disk.resize(max(0, message.temporary_bytes))
-                channel.send(messages.Verdict(self._disk.size == message.temporary_bytes), pace)
+        while isinstance(message := channel.receive(pace), messages.WantsDisk):
+            pace()  # A statement that fills files never lets a slice pass in silence.
+            with suppress(OverflowError):
+                self._disk.resize(max(0, message.temporary_bytes))
+            channel.send(messages.Verdict(self._disk.size == message.temporary_bytes), pace)
+        if not isinstance(message, messages.Executed):
+            raise EOFError
         return message
 
     def _pace(self) -> None:
