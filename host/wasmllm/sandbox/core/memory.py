@@ -1,5 +1,6 @@
 """A guest's linear memory. Every address that a guest gives is checked here."""
 
+import ctypes
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from wasmllm.sandbox.guest import Trap
 
 _NOTHING = memoryview(bytearray())
+_LARGE_BYTES = 1 << 20
+"""More is copied without the GIL, since each new page is a fault."""
 
 
 class Memory:
@@ -32,11 +35,18 @@ class Memory:
 
     def read(self, pointer: int, size: int) -> bytes:
         self.check(pointer, size)
-        return self.view[pointer : pointer + size].tobytes()
+        if size <= _LARGE_BYTES:
+            return self.view[pointer : pointer + size].tobytes()
+        data = bytes(size)  # It may be written to, as nobody has seen it yet.
+        ctypes.memmove(ctypes.c_char_p(data), self._address(pointer), size)
+        return data
 
     def write(self, pointer: int, data: bytes | bytearray | memoryview) -> None:
         self.check(pointer, len(data))
-        self.view[pointer : pointer + len(data)] = data
+        if len(data) > _LARGE_BYTES and isinstance(data, bytes):
+            ctypes.memmove(self._address(pointer), data, len(data))
+        else:
+            self.view[pointer : pointer + len(data)] = data
 
     def unpack(self, layout: struct.Struct, pointer: int) -> tuple[Any, ...]:
         self.check(pointer, layout.size)
@@ -48,3 +58,6 @@ class Memory:
 
     def close(self) -> None:
         self.view, self._look = _NOTHING, lambda: _NOTHING
+
+    def _address(self, pointer: int) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.view, pointer))
