@@ -25,7 +25,7 @@ SYSTEM = [
         wasi("[b'a' * 2**20 for _ in range(999)]"),
         "MemoryError",
     ),
-    Row("a variable's name of 16 MiB", sdk("variables.get('a' * 2**24)"), "there is no variable"),
+    Row("a variable's name of 16 MiB", sdk("variables.get('a_' * 2**23)"), "there is no variable"),
     Held("variables", sdk("while True: variables.get('upstream'); wasi_config.get_all()"), count=8),
     Held("clocks", wasi("while True: clock.now(); time.time(); time.sleep(1e-6)"), count=8),
     Held(
@@ -134,6 +134,11 @@ INCOMING = [
         ),
     ),
     Row("more headers", wasi("http.Fields.from_list([('a', b'')] * 10**5)"), "headers_kib"),
+    Row(
+        "a header's name of 16 MiB, among the most",
+        wasi("http.Fields.from_list([('a', b'')] * 1900).delete('b' * 2**24)"),
+        "headers_kib",
+    ),
 ]
 
 _SILENT = "all = [outgoing_handler.handle(call.outgoing(upstream, '/silent'), None) for _ in range"

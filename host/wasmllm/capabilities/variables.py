@@ -7,6 +7,9 @@ from wasmllm.capabilities import Capability, Grants
 from wasmllm.config.manifest import VARIABLE_NAME
 from wasmllm.sandbox import Err, Guest, Interface, Variant
 
+_LONGEST_CHECKED = 4096
+"""The pattern holds the GIL, and takes memory for each word of a name."""
+
 
 @dataclass(frozen=True)
 class Variables:
@@ -21,7 +24,7 @@ class Variables:
     def _find(self, name: str, malformed: str, unknown: str) -> str:
         if name in self.values:
             return self.values[name]
-        if not VARIABLE_NAME.fullmatch(name):
+        if len(name) <= _LONGEST_CHECKED and not VARIABLE_NAME.fullmatch(name):
             raise Err(Variant(malformed, f"{name[:100]!r} is not a name such as `api_key`"))
         remedy = "add it to the component's `variables` in spin.toml"
         raise Err(Variant(unknown, f"there is no variable {name[:100]!r}; {remedy}"))

@@ -41,7 +41,7 @@ class Fields:
     @classmethod
     def checked(cls, guest: Guest, entries: list[Entry]) -> "Fields":
         for name, value in entries:
-            _check(name, [value])
+            _check(guest, name, [value])
         return cls(guest, entries, mutable=True)
 
     @classmethod
@@ -60,8 +60,9 @@ class Fields:
         return bool(self.get(name))
 
     def set(self, name: str, values: list[bytes]) -> None:
-        _check(name, values)
-        others = [entry for entry in self._entries if entry[0].lower() != name.lower()]
+        _check(self._guest, name, values)
+        replaced = name.lower()
+        others = [entry for entry in self._entries if entry[0].lower() != replaced]
         self._replace(others + [(name, value) for value in values])
 
     def delete(self, name: str) -> None:
@@ -73,7 +74,7 @@ class Fields:
         return values
 
     def append(self, name: str, value: bytes) -> None:
-        _check(name, [value])
+        _check(self._guest, name, [value])
         self._replace([*self._entries, (name, value)])
 
     def entries(self) -> list[Entry]:
@@ -110,15 +111,20 @@ class Fields:
         if not self._mutable:
             raise Err("immutable")
         size = sum(len(name) + len(value) + _ENTRY_BYTES for name, value in entries)
-        if size > self._guest.limits.headers_kib << 10:
-            raise LimitExceeded(
-                f"it made {size >> 10} KiB of headers; send fewer, or raise `limits.headers_kib`"
-            )
+        _check_size(self._guest, size)
         self._charge.resize(size * _HOST_BYTES_PER_BYTE)
         self._entries = entries
 
 
-def _check(name: str, values: list[bytes]) -> None:
+def _check_size(guest: Guest, size: int) -> None:
+    if size > guest.limits.headers_kib << 10:
+        raise LimitExceeded(
+            f"it made {size >> 10} KiB of headers; send fewer, or raise `limits.headers_kib`"
+        )
+
+
+def _check(guest: Guest, name: str, values: list[bytes]) -> None:
+    _check_size(guest, len(name) + sum(map(len, values)))  # First, as a pattern holds the GIL.
     if not TOKEN.fullmatch(name) or any(map(_CONTROL.search, values)):
         raise Err("invalid-syntax")
     if name.lower() in FORBIDDEN:
