@@ -206,6 +206,21 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """In columns, which cross between processes far faster than an object for each."""
+
+    ids: tuple[int, ...]
+    data: tuple[bytes, ...]
+    logprobs: tuple[float, ...]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return map(Candidate, self.ids, self.data, self.logprobs)
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
     token: Candidate
     alternatives: tuple[Candidate, ...] = ()
@@ -385,7 +400,7 @@ class EvaluateRequest(Request["Evaluation"]):
 
 @dataclass(frozen=True)
 class Answer:
-    candidates: tuple[Candidate, ...]
+    candidates: Candidates
     """Likeliest first; the first is the greedy choice."""
     logprobs: tuple[float, ...]
 

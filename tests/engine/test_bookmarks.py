@@ -116,7 +116,7 @@ def test_a_bookmark_is_its_tenants_alone_and_its_pages_are_its_adapters():
     assert driver.run(EvaluateRequest(model="m", tenant="b", queries=queries)).answers == ()
     engine.add(engine.prepare(9, EvaluateRequest(model="m", tenant="a", queries=queries), "tuned"))
     driver.finish()
-    assert driver.result(9).answers[0].candidates[0].id == hashed_token([*range(41)])
+    assert driver.result(9).answers[0].candidates.ids[0] == hashed_token([*range(41)])
     assert model.runner.batches == [[40], [41]]
 
 

@@ -164,7 +164,7 @@ class Traffic(RuleBasedStateMachine):
     def check_answers(self, queries, answers):
         for query, answer in zip(queries, answers, strict=True):
             tokens = query.tokens
-            assert answer.candidates[0].id == hashed_token(tokens)
+            assert answer.candidates.ids[0] == hashed_token(tokens)
             scored = range(len(tokens) - query.scored, len(tokens))
             likely = [tokens[n] == hashed_token(tokens[:n]) for n in scored]
             assert [logprob > -1 for logprob in answer.logprobs] == likely
@@ -212,7 +212,7 @@ def test_a_lone_context_copies_no_page_and_its_forks_and_roll_backs_keep_their_t
     def step(*endings):
         queries = tuple(Query((*range(20), *ending), 1) for ending in endings)
         answers = driver.run(EvaluateRequest(model="m", tenant="a", queries=queries)).answers
-        assert [a.candidates[0].id for a in answers] == [hashed_token(q.tokens) for q in queries]
+        assert [a.candidates.ids[0] for a in answers] == [hashed_token(q.tokens) for q in queries]
 
     for ending in ((), (30,), (30, 31)):
         step(ending)

@@ -7,15 +7,15 @@ import numpy as np
 from wasmllm.engine.answer import AnswerWriter
 from wasmllm.engine.banned_words import BannedWords
 from wasmllm.engine.thought import Thought
-from wasmllm.inference import Candidate, Chunk, FinishReason, Options, TokenLogprob, ToolCall
+from wasmllm.inference import Candidates, Chunk, FinishReason, Options, TokenLogprob, ToolCall
 from wasmllm.models.generator import GeneratorModel
 from wasmllm.runners.protocol import Pick, Picked, Sampling
 from wasmllm.text.tokenizer import Tokenizer
 
 
-def describe(tokenizer: Tokenizer, picked: Picked) -> tuple[Candidate, ...]:
-    scored = zip(picked.tokens, picked.logprobs, strict=True)
-    return tuple(Candidate(id, tokenizer.token_bytes(id), logprob) for id, logprob in scored)
+def describe(tokenizer: Tokenizer, picked: Picked) -> Candidates:
+    ids = tuple(picked.tokens)
+    return Candidates(ids, tuple(map(tokenizer.token_bytes, ids)), tuple(picked.logprobs))
 
 
 class Continuation:

@@ -35,7 +35,7 @@ def _pick(logits: Logits, token: Sampling | int | None, alternatives: int | None
         return Picked(ids)
     ids += best_tokens(logits, alternatives).tolist()
     normaliser = log_normaliser(logits)
-    return Picked(ids, [float(logits[id]) - normaliser for id in ids])
+    return Picked(ids, (logits[ids].astype(np.float64) - normaliser).tolist())
 
 
 def best_tokens(logits: Logits, count: int) -> Ids:

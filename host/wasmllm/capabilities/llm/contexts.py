@@ -20,7 +20,7 @@ from wasmllm.errors import ErrorKind, InferenceError
 from wasmllm.inference import (
     Answer,
     Bookmark,
-    Candidate,
+    Candidates,
     Chat,
     EvaluateRequest,
     Image,
@@ -105,7 +105,7 @@ class Context:
             self._bookmark = replace(self._bookmark, length=length)
         self._charge.resize(self._tokens.itemsize * length)
 
-    def candidates(self, count: int) -> tuple[Candidate, ...]:
+    def candidates(self, count: int) -> Candidates:
         query = self.query(candidates=count)
         (answer,) = _evaluate([(self, query)])
         self.stepped(query, ())
@@ -249,7 +249,7 @@ class Contexts:
         self._access.require(model)
         return Context(_Family(self._access, self._generations, model))
 
-    def advance(self, steps: list[Record], candidates: int) -> list[tuple[Candidate, ...]]:
+    def advance(self, steps: list[Record], candidates: int) -> list[Candidates]:
         contexts: list[Context] = [step.context for step in steps]
         if not contexts:
             return []
