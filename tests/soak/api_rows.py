@@ -114,7 +114,7 @@ GENERATING = [
         seconds=5,
     ),
     Row("200,000 messages", lambda: chat(messages=HELLO * 200_000), "from 1 to 4096"),
-    Long("200,000 items of a response", lambda: response(input=HELLO * 200_000), "from 1 to 4096"),
+    Row("200,000 items of a response", lambda: response(input=HELLO * 200_000), "most 16384"),
     Row(
         "a response's 64 alternatives",
         response(input="a", top_logprobs=64, include=["message.output_text.logprobs"], stream=True),

@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct
 
 from wasmllm import inference
 from wasmllm.api.errors import invalid, unsupported
+from wasmllm.backends.checks import check_message_count
 from wasmllm.inference import Chat, Choices, Constraint, Image, JsonSchema, Options, Regex
 from wasmllm.wire.openai import EFFORT_BUDGETS, Count, Effort, Function, Offer, Part, Turn
 
@@ -250,6 +251,7 @@ class ChatParameters(Conversing, kw_only=True):
         return self._budgeted(options, self.reasoning_effort)
 
     def prompts(self) -> list[inference.Prompt]:
+        check_message_count(self.messages)
         tools = (tool.function for tool in self.tools or ())
         chat = self._chat(map(_message, self.messages), tools, self.reasoning_effort)
         match self.tool_choice:

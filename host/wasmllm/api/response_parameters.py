@@ -16,9 +16,12 @@ from wasmllm.api.parameters import (
     format_constraint,
     image_in,
 )
+from wasmllm.backends.checks import MAX_MESSAGES
 from wasmllm.inference import Chat, Image, Message, Options, ToolCall
 from wasmllm.wire.openai import Count, Effort, Function
 
+MAX_ITEMS = 4 * MAX_MESSAGES
+"""A thought, a text and each call are items of one message."""
 THOUGHT_PREFIX = "rs"
 """Of the id of an item of reasoning."""
 _WHOLE_CONVERSATION = "nothing is stored here, so send the whole conversation in `input`"
@@ -115,6 +118,8 @@ class ResponseParameters(Conversing, kw_only=True):
     def chat(self) -> Chat:
         items = self.input
         items = (_Item(role="user", content=items),) if isinstance(items, str) else items
+        if len(items) > MAX_ITEMS:
+            raise invalid("input", f"has {len(items)} items; send at most {MAX_ITEMS}")
         first = [_Item(role="system", content=self.instructions)] if self.instructions else []
         tools = map(_function, self.tools or ())
         chat = self._chat(_messages([*first, *items]), tools, self._effort)

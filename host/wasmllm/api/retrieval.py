@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from wasmllm.api.caller import Caller, Json
 from wasmllm.api.errors import ApiError, invalid, unsupported
+from wasmllm.backends.checks import check_text_count
 from wasmllm.inference import EmbedRequest, RerankRequest, Usage
 from wasmllm.wire.openai import Score, TokenCounts, Vector
 
@@ -38,6 +39,7 @@ class _Rerank(Struct, forbid_unknown_fields=True):
     priority: int | None = None
 
     def texts(self) -> tuple[str, ...]:
+        check_text_count(self.documents)
         fields = dict.fromkeys(self.rank_fields or ["text"])
         return tuple(_ranked_text(document, fields) for document in self.documents)
 

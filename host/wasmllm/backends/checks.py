@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from typing import Any
 
 from wasmllm.errors import ErrorKind, InferenceError
@@ -72,6 +72,15 @@ def check(request: Request[Any]) -> int:
     return 0
 
 
+def check_message_count(messages: Sized) -> None:
+    """For a caller too, ahead of its work on each. So is `check_text_count`."""
+    _within("the number of messages", len(messages), 1, MAX_MESSAGES)
+
+
+def check_text_count(texts: Sized) -> None:
+    _within("the number of texts", len(texts), 0, MAX_TEXTS)
+
+
 def template_arguments(text: str) -> dict[str, Any]:
     _check_bytes("the template arguments", [text], MAX_TEMPLATE_ARGUMENTS_BYTES)
     try:
@@ -114,7 +123,7 @@ def check_prompt(prompt: Prompt) -> int:
         case Text(text):
             what, texts = "the prompt", [text]
         case Chat():
-            _within("the number of messages", len(prompt.messages), 1, MAX_MESSAGES)
+            check_message_count(prompt.messages)
             _check_tools(prompt)
             _check_final_message(prompt)
             template_arguments(prompt.template_arguments)
@@ -124,7 +133,7 @@ def check_prompt(prompt: Prompt) -> int:
 
 def _check_texts(texts: Collection[str], query: str = "") -> int:
     """Returns a guess at their tokens, with the query once for each."""
-    _within("the number of texts", len(texts), 0, MAX_TEXTS)
+    check_text_count(texts)
     paired = [part for text in texts for part in (query, text)]
     size = _check_bytes("the list of texts", paired, MAX_TEXTS_BYTES, ErrorKind.TOO_LONG)
     return size // BYTES_PER_TOKEN
