@@ -26,10 +26,10 @@ for key in keys: await store.set(key, b'')
 """
 _ROWS = f"await db.execute_async('{NUMBERS} SELECT i FROM n LIMIT 20000', [])"
 STATE = [
-    Held(
+    Row(
         "large values, awaited",
         store(
-            "while True:\n  await store.set('a', bytes(2**21)), await store.get('a')\n"
+            "for _ in range(10):\n  await store.set('a', bytes(2**21)), await store.get('a')\n"
             "  await store.exists('a'), await store.delete('a')"
         ),
     ),

@@ -121,6 +121,11 @@ class Host:
 
         return self.total(held_kib) >> 10
 
+    def wiped_mib(self):
+        """The part of that in pools' slots which guests have grown. It lies in closed pages."""
+        text = Path(f"/proc/{self.server.process.pid}/smaps").read_text()
+        return sum(map(int, re.findall(r" ---p .*\n(?:.*\n)*?Anonymous: +(\d+)", text))) >> 10
+
     def stored_mib(self, tenant):
         size = 0
         for file in (self.folder / tenant).glob(".spin/*.db*"):

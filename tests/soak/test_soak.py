@@ -21,6 +21,7 @@ from tests.soak.guest_rows import ENDLESS, GUEST_ROWS, WARMING
 from tests.soak.hosts import IS_LONG, WEIGHTS, app_host, request, send, tracebacks
 from tests.soak.rows import STORY, Clients, sdk
 from tests.support.server import eventually
+from wasmllm.sandbox.spares import MAX_POOLS, RESIDENT_BYTES, SLOTS
 from wasmllm.sql.pool import IDLE_WORKERS
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -249,7 +250,7 @@ def resources(host):
         "processes": len(host.processes()),
         "threads": host.total(psutil.Process.num_threads),
         "descriptors": host.total(descriptors),
-        "MiB": host.held_mib(),
+        "MiB": host.held_mib() - host.wiped_mib(),
     }
 
 
@@ -276,7 +277,9 @@ def test_no_answer_is_wrong_no_write_is_lost_and_nothing_hangs_or_leaks(tmp_path
             assert (total, len(set(counts.values()))) == (len(numbers), len(counts))
 
         after = resources(host)
-        print("Before:", before, "\nAfter: ", after)
+        print("Before:", before, "\nAfter: ", after, "\nWiped MiB:", host.wiped_mib())
         faults = tracebacks(host.server.log())
         assert not faults, "\n".join(faults)
         assert all(after[name] <= before[name] + SLACK.get(name, 0) for name in before)
+        # Slots fill up as large guests happen on them, so they are held to their stated limit.
+        assert host.wiped_mib() <= MAX_POOLS * SLOTS * RESIDENT_BYTES >> 20
