@@ -8,7 +8,7 @@ from wasmllm.sandbox import RUN, Err, Exit, Guest, Instance, Ok, Record, Trap
 from wasmllm.wasi.cli import Invocation
 from wasmllm.wasi.http import HANDLE, HANDLE_ASYNC, HANDLE_WHOLE, HttpError, streaming
 from wasmllm.wasi.http.bodies import HeldBody
-from wasmllm.wasi.http.fields import Entry, Fields
+from wasmllm.wasi.http.fields import Entry, Fields, is_among
 from wasmllm.wasi.http.messages import (
     IncomingRequest,
     OutgoingResponse,
@@ -97,7 +97,7 @@ class Handling:
         if len(body) > self.guest.limits.response_body_mib << 20:
             raise Trap(f"its response has {len(body)} bytes; raise `limits.response_body_mib`")
         if body or self.head.method != "HEAD":
-            entries = [entry for entry in entries if entry[0].lower() != "content-length"]
+            entries = [entry for entry in entries if not is_among(entry[0], ["content-length"])]
             entries.append(("content-length", b"%d" % len(body)))
         response = OutgoingResponse.with_status(
             self.guest, Fields.lenient(self.guest, entries), status

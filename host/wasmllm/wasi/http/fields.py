@@ -1,7 +1,7 @@
 """Headers and trailers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from wasmllm.sandbox import Err, Guest, LimitExceeded, Trap
 
@@ -23,6 +23,11 @@ _HOST_BYTES_PER_BYTE = 5
 """Python's objects for the smallest entry are this much larger than what it counts."""
 
 
+def is_among(name: str, known: Container[str]) -> bool:
+    """Of standard names, in lower case. A guest's may have many MiB."""
+    return name[:64].lower() in known
+
+
 def received(headers: Iterable[tuple[bytes, bytes]]) -> list[Entry]:
     """Headers from the wire, without those that a guest could not pass on."""
     entries = ((name.decode("latin-1").lower(), value) for name, value in headers)
@@ -40,28 +45,27 @@ class Fields:
 
     @classmethod
     def checked(cls, guest: Guest, entries: list[Entry]) -> "Fields":
-        for name, value in entries:
-            _check(guest, name, [value])
+        _check(guest, entries)
         return cls(guest, entries, mutable=True)
 
     @classmethod
     def lenient(cls, guest: Guest, entries: Iterable[Entry]) -> "Fields":
         """For interfaces that cannot refuse a header: those of the connection are left out."""
         try:
-            return cls.checked(guest, [x for x in entries if x[0].lower() not in FORBIDDEN])
+            return cls.checked(guest, [x for x in entries if not is_among(x[0], FORBIDDEN)])
         except Err:
             raise Trap("it gave a header with a malformed name, or a control character") from None
 
     def get(self, name: str) -> list[bytes]:
-        wanted = name.lower() if name.isascii() else None
+        wanted = self._key(name)
         return [value for key, value in self._entries if key.lower() == wanted]
 
     def has(self, name: str) -> bool:
         return bool(self.get(name))
 
     def set(self, name: str, values: list[bytes]) -> None:
-        _check(self._guest, name, values)
-        replaced = name.lower()
+        _check(self._guest, ((name, value) for value in values or [b""]))
+        replaced = self._key(name)
         others = [entry for entry in self._entries if entry[0].lower() != replaced]
         self._replace(others + [(name, value) for value in values])
 
@@ -74,7 +78,7 @@ class Fields:
         return values
 
     def append(self, name: str, value: bytes) -> None:
-        _check(self._guest, name, [value])
+        _check(self._guest, [(name, value)])
         self._replace([*self._entries, (name, value)])
 
     def entries(self) -> list[Entry]:
@@ -106,26 +110,31 @@ class Fields:
             headers.append((b"content-length", b"%d" % length))
         return headers
 
+    def _key(self, name: str) -> str | None:
+        """None for a name that no entry can have."""
+        fits = len(name) <= self._guest.limits.headers_kib << 10
+        return name.lower() if fits and name.isascii() else None
+
     def _replace(self, entries: list[Entry]) -> None:
         """Lists of entries are shared between copies and views, so none is changed in place."""
         if not self._mutable:
             raise Err("immutable")
         size = sum(len(name) + len(value) + _ENTRY_BYTES for name, value in entries)
-        _check_size(self._guest, size)
+        if size > self._guest.limits.headers_kib << 10:
+            raise LimitExceeded(
+                f"it made {size >> 10} KiB of headers; send fewer, or raise `limits.headers_kib`"
+            )
         self._charge.resize(size * _HOST_BYTES_PER_BYTE)
         self._entries = entries
 
 
-def _check_size(guest: Guest, size: int) -> None:
-    if size > guest.limits.headers_kib << 10:
-        raise LimitExceeded(
-            f"it made {size >> 10} KiB of headers; send fewer, or raise `limits.headers_kib`"
-        )
-
-
-def _check(guest: Guest, name: str, values: list[bytes]) -> None:
-    _check_size(guest, len(name) + sum(map(len, values)))  # First, as a pattern holds the GIL.
-    if not TOKEN.fullmatch(name) or any(map(_CONTROL.search, values)):
-        raise Err("invalid-syntax")
-    if name.lower() in FORBIDDEN:
-        raise Err("forbidden")
+def _check(guest: Guest, entries: Iterable[Entry]) -> None:
+    """A pattern holds the GIL, so this reads only as much as `_replace` will accept."""
+    left = guest.limits.headers_kib << 10
+    for name, value in entries:
+        if not TOKEN.fullmatch(name, 0, left) or _CONTROL.search(value, 0, left):
+            raise Err("invalid-syntax")
+        if is_among(name, FORBIDDEN):
+            raise Err("forbidden")
+        if (left := left - len(name) - len(value) - _ENTRY_BYTES) <= 0:
+            return

@@ -16,7 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from wasmllm.sandbox import Err, Guest, LimitExceeded, Ok
 from wasmllm.wasi.http.bodies import HeldBody
 from wasmllm.wasi.http.errors import HttpError
-from wasmllm.wasi.http.fields import TOKEN, Entry, Fields, received
+from wasmllm.wasi.http.fields import TOKEN, Entry, Fields, is_among, received
 from wasmllm.wasi.http.messages import IncomingResponse, OutgoingRequest, RequestOptions
 from wasmllm.wasi.http.pipe import Pipe
 from wasmllm.wasi.io import Pollable
@@ -147,7 +147,7 @@ class Outbound:
         self, method: str, url: str, headers: Iterable[Entry], body: bytes
     ) -> tuple[int, list[Entry], bytes]:
         """A whole exchange at once, for interfaces that do not stream. Raises `HttpError`."""
-        entries = [entry for entry in headers if entry[0].lower() not in ("host", "content-length")]
+        entries = [x for x in headers if not is_among(x[0], ("host", "content-length"))]
         try:
             fields = Fields.checked(self._guest, entries)
         except Err as error:
