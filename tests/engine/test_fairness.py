@@ -175,3 +175,11 @@ def test_a_quiet_tenant_saves_no_credit_for_a_later_flood():
     for _ in range(10):
         driver.step()
     assert sum(len(driver.tokens(n)) for n in busy) - before >= 19
+
+
+def test_of_tenants_that_all_owe_the_one_that_owes_least_for_its_weight_runs():
+    overtime = Overtime(FairShares({"heavy": 10}))
+    overtime.charge("light", 0.1)
+    overtime.charge("heavy", 0.5)
+    overtime.end_step(0.6, ["light", "heavy", "gone"], [])
+    assert overtime.rations(["light", "heavy"]) == {"light": 0}

@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.server import eventually
 from tests.support.sql import App
-from wasmllm.sandbox import Cancelled, Guest
+from wasmllm.capabilities.state.sqlite import Sqlite
+from wasmllm.sandbox import SLICE_SECONDS, Cancelled, Guest
 from wasmllm.sandbox.processor import Processor
 
 COUNT = (
@@ -35,14 +36,20 @@ def test_a_statement_stands_still_while_another_tenant_has_the_core(tmp_path, is
 
 
 def test_a_worker_that_is_slow_to_start_does_not_run_out_of_turn(tmp_path):
-    """The first takes far longer than a turn, since its parent has to start."""
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
-        earlier, sql = set(psutil.Process().children(True)), App(tmp_path, stack).connect()
-        sql.guest.share(processor := Processor(1))
+        sql, now = App(tmp_path, stack).connect(), [0.0]
+        loan = sql.guest.host(Sqlite)._loan
+        (parent := psutil.Process(loan._pool._forker.process_id)).suspend()
+        stack.callback(parent.resume)
+        sql.guest.share(processor := Processor(1, lambda: now[0]))
         with closing(Guest("other", timeout=60)) as other:
-            other.share(processor)
             answer = pool.submit(sql, "CREATE TABLE made (a)")
-            eventually(lambda: len(set(psutil.Process().children(True)) - earlier) == 2)
+            eventually(lambda: loan._is_running)
+            other.share(processor)
+            now[0] += SLICE_SECONDS
+            eventually(lambda: processor._waiting)
+            parent.resume()
+            eventually(parent.children)
             time.sleep(0.3)
             assert not any(b"made" in file.read_bytes() for file in tmp_path.glob("rows.db*"))
         assert answer.result(60) == []
