@@ -51,7 +51,7 @@ INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
             UNROLLED (int line = 0; line < bits; line++)
                 __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
         } else if (tile->planes && FETCHES_NEAR) {
-            at = block * TILE_PANELS + panel;
+            at = block * TILE_PANELS + panel; /* One run in each plane, not one in each panel. */
             UNROLLED (int line = 0; line < bits / 2; line++)
                 if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 3);
         } else if (tile->planes) {

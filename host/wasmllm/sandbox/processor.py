@@ -44,7 +44,7 @@ class _Tenant:
     guests: int = 0
     running: int = 0
     began: float = 0.0
-    """The sum of the times at which the turns of those began."""
+    """The sum of the times at which its running turns began."""
     line: list[tuple[float, int, "Turn"]] = field(default_factory=list)
     used: float = 0.0
     """Seconds for each unit of weight."""
