@@ -233,8 +233,17 @@ def descriptors(process):
     return process.num_fds() - sum(file.path.endswith(".db") for file in process.open_files())
 
 
+def has_clients(host):
+    """An app's requests to itself leave connections for reuse, until the server closes them."""
+    port = int(host.server.url.rpartition(":")[2])
+    return any(
+        each.raddr and each.laddr.port == port for each in host.processes()[0].net_connections()
+    )
+
+
 def resources(host):
     """With every model loaded, and one SQL worker for each app, since the number kept varies."""
+    eventually(lambda: not has_clients(host))  # The next outbound request drops the other ends.
     for asked in WARMING:
         assert host.ask("greedy", asked)[0] == 200
     eventually(host.is_idle)
