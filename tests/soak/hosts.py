@@ -84,9 +84,12 @@ class Host:
     server: Server
     folder: Path
 
+    @property
+    def port(self):
+        return int(self.server.url.rpartition(":")[2])
+
     def connect(self):
-        port = int(self.server.url.rpartition(":")[2])
-        connection = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
 

@@ -235,10 +235,8 @@ def descriptors(process):
 
 def has_clients(host):
     """An app's requests to itself leave connections for reuse, until the server closes them."""
-    port = int(host.server.url.rpartition(":")[2])
-    return any(
-        each.raddr and each.laddr.port == port for each in host.processes()[0].net_connections()
-    )
+    connections = host.processes()[0].net_connections()
+    return any(each.raddr and each.laddr.port == host.port for each in connections)
 
 
 def resources(host):
