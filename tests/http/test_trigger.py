@@ -231,6 +231,10 @@ def hoard_headers(call):
     call.http.Fields.from_list([("x", b"")] * 1000)
 
 
+def hide_a_header_behind_the_limit(call):
+    call.http.Fields.from_list([("x", b"a" * ((16 << 10) - 33)), ("y", b"\n")])
+
+
 def hoard_randomness(call):
     call.random.get_random_bytes(1 << 40)
 
@@ -275,6 +279,7 @@ def leave(call):
         (hoard_handles, "failed on GET /app/:id/...: .*limits.max_handles"),
         (hoard_host_memory, "limits.host_memory_mib"),
         (hoard_headers, "limits.headers_kib"),
+        (hide_a_header_behind_the_limit, "16 KiB of headers"),
         (hoard_randomness, "random bytes"),
         (overrun_a_stream, "check-write allowed"),
         (pass_too_much, "4096 KiB of headers"),
@@ -289,6 +294,14 @@ def test_a_guest_that_misbehaves_gets_a_500_and_the_log_says_why(server, guest, 
     assert request(server, guest).status_code == 500
     server.logged(logged)
     assert server.client.get("/app/1").status_code == 200
+
+
+def test_headers_are_checked_to_the_last_byte_that_fits(server):
+    def fill(call):
+        first = "x", b"a" * ((16 << 10) - 2 * 33 - 1)
+        return [call.failure(call.http.Fields.from_list, [first, ("y", x)]) for x in (b"a", b"\n")]
+
+    assert evaluate(server, fill, path="/app/1") == [None, "InvalidSyntax"]
 
 
 def test_what_a_guest_drops_no_longer_counts_against_it(server):

@@ -125,7 +125,7 @@ class Host:
         return self.total(held_kib) >> 10
 
     def wiped_mib(self):
-        """The part of that in the host's closed pages, as is what guests have added to slots."""
+        """The part of that in the host's closed pages, which is what guests left in wiped slots."""
         text = Path(f"/proc/{self.server.process.pid}/smaps").read_text()
         return sum(map(int, re.findall(r" ---p .*\n(?:.*\n)*?Anonymous: +(\d+)", text))) >> 10
 

@@ -138,7 +138,11 @@ INCOMING = [
         "a header's name of 16 MiB, among the most",
         wasi("http.Fields.from_list([('a', b'')] * 1900).delete('b' * 2**24)"),
     ),
-    Row("1,000 long headers", wasi("http.Fields.from_list([('a' * 30_000, b'')] * 1000)"), "_kib"),
+    Row(
+        "1,000 long headers",
+        wasi("http.Fields.from_list([('a' * 30_000, b'')] * 1000)"),
+        "headers_kib",
+    ),
 ]
 
 _SILENT = "all = [outgoing_handler.handle(call.outgoing(upstream, '/silent'), None) for _ in range"

@@ -39,16 +39,18 @@ def test_a_worker_that_is_slow_to_start_does_not_run_out_of_turn(tmp_path):
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         sql, now = App(tmp_path, stack).connect(), [0.0]
         loan = sql.guest.host(Sqlite)._loan
-        (parent := psutil.Process(loan._pool._forker.process_id)).suspend()
-        stack.callback(parent.resume)
+        parent = psutil.Process(loan._pool._forker.process_id)
         sql.guest.share(processor := Processor(1, lambda: now[0]))
         with closing(Guest("other", timeout=60)) as other:
-            answer = pool.submit(sql, "CREATE TABLE made (a)")
-            eventually(lambda: loan._is_running)
-            other.share(processor)
-            now[0] += SLICE_SECONDS
-            eventually(lambda: processor._waiting)
-            parent.resume()
+            parent.suspend()
+            try:
+                answer = pool.submit(sql, "CREATE TABLE made (a)")
+                eventually(lambda: loan._is_running)
+                other.share(processor)
+                now[0] += SLICE_SECONDS
+                eventually(lambda: processor._waiting)
+            finally:
+                parent.resume()
             eventually(parent.children)
             time.sleep(0.3)
             assert not any(b"made" in file.read_bytes() for file in tmp_path.glob("rows.db*"))
