@@ -18,6 +18,7 @@ from wasmllm.backends.relay import Report
 from wasmllm.backends.remote.replies import Fault, Reply, refusal
 from wasmllm.config import secrets
 from wasmllm.config.compute import RemoteServer
+from wasmllm.connecting import HandshakeGuard
 from wasmllm.errors import ConfigError, ErrorKind, InferenceError
 from wasmllm.inference import Ending, Progress
 
@@ -108,7 +109,13 @@ class Client:
     ) -> Ending:
         url, headers = self._locate(post.path), {**headers, **self._headers}
         try:
-            async with self._http.stream("POST", url, content=content, headers=headers) as response:
+            async with self._http.stream(
+                "POST",
+                url,
+                content=content,
+                headers=headers,
+                extensions={"trace": HandshakeGuard()},
+            ) as response:
                 kind = response.headers.get("content-type", "")
                 if response.is_success:
                     reply = Reply(response.aiter_raw(), kind, self._server.max_reply_mib)

@@ -13,6 +13,7 @@ from functools import partial
 import httpx
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from wasmllm.connecting import HandshakeGuard
 from wasmllm.sandbox import Err, Guest, LimitExceeded, Ok
 from wasmllm.wasi.http.bodies import HeldBody
 from wasmllm.wasi.http.errors import HttpError
@@ -218,7 +219,7 @@ class Outbound:
         transport: httpx.AsyncHTTPTransport,
     ) -> None:
         timeouts = {"connect": _seconds(options.connect), "read": _seconds(options.first_byte)}
-        request.extensions["timeout"] = timeouts
+        request.extensions.update(timeout=timeouts, trace=HandshakeGuard())
         try:
             await _frame(request, future.upload)
             async with aclosing(await transport.handle_async_request(request)) as response:
