@@ -28,8 +28,8 @@ struct stretch {
 };
 
 struct pool {
-    /* These and each `end` are written only while no grain is claimed, and read only by a thread
-     * that holds one. */
+    /* These are written only while no grain is claimed, and each `end` before its `left`. They are
+     * read only by a thread that holds a grain. */
     work_function *work;
     const void *task;
     int units, grain;
