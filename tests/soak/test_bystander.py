@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExce
 MOST_SLOWDOWN, CEASING_SECONDS, MOST_HEALTH_SECONDS = 3, 2, 0.25
 MOST_STORED_MIB = 3 * 2 * DATABASE_MIB
 MOST_KEPT_MIB = 96
-"""Once A has gone, for caches, threads and idle SQL workers."""
+"""Once A has gone, for caches, threads and idle SQL workers. Wiped slots have their own limit."""
 LEAST_SECONDS = 2 if IS_LONG else 0.1
 
 STATE = """
@@ -176,14 +176,14 @@ def test_b_is_not_harmed(request, table, kind, row):
     def is_over():
         return clients.are_answered() and (not row.raises or server.metric(row.raises) > mark)
 
-    idle = host.held_mib()
+    idle, wiped = host.held_mib(), host.wiped_mib()
     with peaks(host, idle) as most:
         with clients.asking():
             times = bystander.watch(row.bystander, LEAST_SECONDS, is_over)
         left = time.monotonic()
         eventually(lambda: host.is_idle() and not server.metric("requests_in_flight"))
         ceased = time.monotonic() - left
-    kept = host.held_mib() - idle
+    kept = host.held_mib() - idle - (host.wiped_mib() - wiped)
 
     slowdowns = {name: statistics.mean(times[name]) / bystander.quiet[name] for name in times}
     del slowdowns["health"]  # It is no tenant's request, and is held to its longest time.
