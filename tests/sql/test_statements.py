@@ -161,3 +161,10 @@ def test_a_statement_takes_as_many_parameters_as_in_debians_sqlite(open_app):
         sql("SELECT ?250001", *range(250_001))
     with pytest.raises(StateError, match="takes 40000 parameters"):
         sql("SELECT ?40000", *range(40_001))
+
+
+@pytest.mark.parametrize(("count", "width"), [(4096, 1), (4097, 1), (9000, 3), (5, 2000)])
+def test_a_result_of_many_values_arrives_whole_and_in_order(open_app, count, width):
+    numbers = "WITH RECURSIVE n(i) AS (VALUES (0) UNION ALL SELECT i + 1 FROM n LIMIT ?)"
+    rows = open_app().connect()(f"{numbers} SELECT {', '.join('i' * width)} FROM n", count)
+    assert rows == [(number,) * width for number in range(count)]

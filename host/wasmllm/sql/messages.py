@@ -14,6 +14,9 @@ T = TypeVar("T")
 _HEAD = struct.Struct("Q")
 _HEAD_BYTES = _HEAD.size
 _READ_BYTES = 64 << 10
+_BATCH_VALUES = 4096
+"""Decoding holds the GIL, for under a millisecond with so many."""
+_ROWS = msgspec.msgpack.Decoder(list[Row])
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -61,6 +64,7 @@ FAILURES: dict[FailureKind, type[StateError]] = {
 class Executed(_Message, frozen=True):
     columns: list[str]
     rows: list[Row]
+    later_batches: list[msgspec.Raw]
     failure: tuple[FailureKind, str] | None
     is_writing: bool
     heap_bytes: int
@@ -72,6 +76,24 @@ Command = Execute | Close | Verdict
 Report = Started | WantsDisk | Executed
 
 
+def in_batches(rows: list[Row]) -> tuple[list[Row], list[msgspec.Raw]]:
+    """The first rows as they are, and the rest for `read_batch`."""
+    step = max(1, _BATCH_VALUES // len(rows[0])) if rows else 1
+    later = (rows[start : start + step] for start in range(step, len(rows), step))
+    return rows[:step], [msgspec.Raw(msgspec.msgpack.encode(batch)) for batch in later]
+
+
+def read_batch(batch: msgspec.Raw) -> list[Row]:
+    return _decoded(_ROWS, batch)
+
+
+def _decoded(decoder: msgspec.msgpack.Decoder[T], data: msgspec.Raw | memoryview) -> T:
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        raise EOFError from None
+
+
 class Channel(Generic[T]):
     """Raises `EOFError` once the other end has gone, or has said what it never would."""
 
@@ -80,7 +102,7 @@ class Channel(Generic[T]):
         self.largest = 0
         """The size of the largest message so far, in either direction."""
         self._received = b""
-        self._encode, self._decode = msgspec.msgpack.Encoder().encode_into, decoder.decode
+        self._encode, self._decoder = msgspec.msgpack.Encoder().encode_into, decoder
         self._most = most
 
     def tick_every(self, seconds: float) -> None:
@@ -120,10 +142,7 @@ class Channel(Generic[T]):
             while len(data) < end:
                 data += self._read(tick)
         self._received = bytes(data[end:])
-        try:
-            return self._decode(memoryview(data)[_HEAD_BYTES:end])
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            raise EOFError from None
+        return _decoded(self._decoder, memoryview(data)[_HEAD_BYTES:end])
 
     def close(self) -> None:
         self.socket.close()

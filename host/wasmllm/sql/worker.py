@@ -83,7 +83,7 @@ class _Worker:
             failure = self._describe(error)
         return messages.Executed(
             columns,
-            rows,
+            *messages.in_batches(rows),
             failure,
             connection.is_writing,
             apsw.memory_used(),

@@ -17,16 +17,30 @@ from wasmllm.config.limits import Limits
 from wasmllm.errors import ConfigError
 from wasmllm.ledger import Charge
 from wasmllm.sandbox import Guest, Items
-from wasmllm.sql.connection import CACHE_KIB, Bounds, Busy, FullLog, StateError, Table, connect
+from wasmllm.sql.connection import (
+    CACHE_KIB,
+    Bounds,
+    Busy,
+    FullLog,
+    Row,
+    StateError,
+    Table,
+    connect,
+)
 
 LOCK_PATIENCE_SECONDS = 30
 
 _FULL_LOG_ATTEMPTS = 16
 """With their pauses, they give readers about a quarter of a second."""
+_WEIGHED_AT_ONCE = 2048
 
 
 def bounds_of(limits: Limits) -> Bounds:
     return Bounds(limits.host_memory_mib, limits.database_mib)
+
+
+def objects_in(rows: list[Row]) -> Iterator[object]:
+    return itertools.chain(rows, itertools.chain.from_iterable(rows))
 
 
 class Database:
@@ -81,7 +95,7 @@ class Session:
         finally:
             self._note_lock()
         if self._result:
-            self._result.resize(sum(map(sys.getsizeof, itertools.chain(table[1], *table[1]))))
+            self._result.resize(self._weigh(objects_in(table[1])))
         return table
 
     @contextmanager
@@ -98,7 +112,7 @@ class Session:
 
     def stream(self, items: Sequence[Any], objects: Iterable[object]) -> Items:
         """A result that the guest reads later, and whose `objects` it is charged for until then."""
-        return Items(items, self._guest.charge(sum(8 + sys.getsizeof(x) for x in objects)))
+        return Items(items, self._guest.charge(self._weigh(objects)))
 
     def close(self) -> None:
         """Rolls back what was not committed."""
@@ -107,6 +121,14 @@ class Session:
         if self._result:
             self._result.close()
         self._note_lock()
+
+    def _weigh(self, objects: Iterable[object]) -> int:
+        """Each with a reference to it. A sum holds the GIL, so it is taken a part at a time."""
+        total, sizes = 0, map(sys.getsizeof, objects)
+        while part := list(itertools.islice(sizes, _WEIGHED_AT_ONCE)):
+            total += sum(part) + 8 * len(part)
+            self._guest.give_way()
+        return total
 
     def _try_again(self, statement: str, parameters: Sequence[Any]) -> Table:
         patience, pause = time.monotonic() + LOCK_PATIENCE_SECONDS, 0.001

@@ -114,6 +114,9 @@ class Loan:
             channel.send(messages.Verdict(self._disk.size == message.temporary_bytes), pace)
         if not isinstance(message, messages.Executed):
             raise EOFError
+        for batch in message.later_batches:
+            self._guest.give_way()  # It keeps its turn, since nobody is charged for these yet.
+            message.rows.extend(messages.read_batch(batch))
         return message
 
     def _pace(self) -> None:

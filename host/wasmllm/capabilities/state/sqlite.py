@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from wasmllm.capabilities.state.database import Database, Session
+from wasmllm.capabilities.state.database import Database, Session, objects_in
 from wasmllm.capabilities.state.labels import Labels
 from wasmllm.capabilities.state.remote import Loan
 from wasmllm.sandbox import Err, Guest, Interface, Pending, Variant
@@ -40,7 +40,7 @@ class Connection:
 
     def execute_async(self, statement: str, parameters: list[Variant]) -> tuple[object, ...]:
         columns, rows = self._session.execute(statement, [value.value for value in parameters])
-        stream = self._session.stream(_Results(rows), itertools.chain(rows, *rows))
+        stream = self._session.stream(_Results(rows), objects_in(rows))
         return columns, stream, Pending()
 
     def last_insert_rowid(self) -> int:
