@@ -173,6 +173,13 @@ SYSTEM = [
 
 _ENDLESS = "streamed(iter(lambda: bytes(2**20), None))"
 _SILENT = "await asyncio.gather(*(send('/silent') for _ in range({})))"
+# Tasks that still wait would keep their guest, and their sockets, after the response.
+_ONE_TOO_MANY = f"""
+import os
+for _ in range(32): spawn(send('/silent'))
+try: {_SILENT.format(1)}
+except Exception as error: print(error, flush=True), os._exit(1)
+"""
 _CHAIN = f"""
 body = {_ENDLESS}, None
 for _ in range({{}}): body = consume(response(*body))
@@ -191,11 +198,7 @@ HTTP = [
         count=8,
     ),
     Held("32 awaited requests to a silent server", wasi_3(_SILENT.format(32)), count=4),
-    Row(
-        "33 awaited requests to it",
-        wasi_3(f"for _ in range(32): spawn(send('/silent'))\n{_SILENT.format(1)}"),
-        "ConnectionLimitReached",
-    ),
+    Row("33 awaited requests to it", wasi_3(_ONE_TOO_MANY), "ConnectionLimitReached"),
     Held("an endless download, awaited", wasi_3("await drain(*consume(await send('/endless')))")),
     Held(
         "an endless download, passed on to nobody",
