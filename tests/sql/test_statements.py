@@ -5,10 +5,12 @@ import random
 import sqlite3
 from contextlib import closing
 
+import msgspec
 import psutil
 import pytest
 
 from tests.support.server import eventually
+from wasmllm.sql import messages
 from wasmllm.sql.connection import StateError
 
 SAME = [
@@ -168,3 +170,19 @@ def test_a_result_of_many_values_arrives_whole_and_in_order(open_app, count, wid
     numbers = "WITH RECURSIVE n(i) AS (VALUES (0) UNION ALL SELECT i + 1 FROM n LIMIT ?)"
     rows = open_app().connect()(f"{numbers} SELECT {', '.join('i' * width)} FROM n", count)
     assert rows == [(number,) * width for number in range(count)]
+
+
+def test_a_large_result_is_decoded_in_parts_and_a_damaged_part_is_a_crash():
+    first, later = messages.in_batches([(1, 2)] * 5000)
+    assert [len(first), *(len(messages.read_batch(each)) for each in later)] == [2048, 2048, 904]
+    with pytest.raises(EOFError):
+        messages.read_batch(msgspec.Raw(b"\x01"))
+
+
+def test_a_statement_may_give_rows_without_columns(open_app):
+    sql = open_app().connect()
+    for statement in ("CREATE TABLE t (a)", "PRAGMA auto_vacuum = 2", "VACUUM"):
+        sql(statement)
+    sql("INSERT INTO t VALUES (zeroblob(20000))")
+    sql("DELETE FROM t")
+    assert set(sql("PRAGMA incremental_vacuum")) == {()}

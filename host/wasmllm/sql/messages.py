@@ -15,7 +15,7 @@ _HEAD = struct.Struct("Q")
 _HEAD_BYTES = _HEAD.size
 _READ_BYTES = 64 << 10
 _BATCH_VALUES = 4096
-"""Decoding holds the GIL, for under a millisecond with so many."""
+"""Decoding holds the GIL, for under a millisecond with so many small values."""
 _ROWS = msgspec.msgpack.Decoder(list[Row])
 
 
@@ -78,7 +78,7 @@ Report = Started | WantsDisk | Executed
 
 def in_batches(rows: list[Row]) -> tuple[list[Row], list[msgspec.Raw]]:
     """The first rows as they are, and the rest for `read_batch`."""
-    step = max(1, _BATCH_VALUES // len(rows[0])) if rows else 1
+    step = _BATCH_VALUES // max(1, len(rows[0])) if rows else 1  # A pragma's rows can be empty.
     later = (rows[start : start + step] for start in range(step, len(rows), step))
     return rows[:step], [msgspec.Raw(msgspec.msgpack.encode(batch)) for batch in later]
 

@@ -115,6 +115,7 @@ class Loan:
         if not isinstance(message, messages.Executed):
             raise EOFError
         for batch in message.later_batches:
+            self._guest.check()
             self._guest.give_way()  # It keeps its turn, since nobody is charged for these yet.
             message.rows.extend(messages.read_batch(batch))
         return message
