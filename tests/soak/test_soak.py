@@ -21,6 +21,7 @@ from tests.soak.guest_rows import ENDLESS, GUEST_ROWS, WARMING
 from tests.soak.hosts import IS_LONG, WEIGHTS, app_host, request, send, tracebacks
 from tests.soak.rows import STORY, Clients, sdk
 from tests.support.server import eventually
+from wasmllm.capabilities.state.local import IDLE_CONNECTIONS
 from wasmllm.sandbox.spares import MAX_POOLS, RESIDENT_BYTES, SLOTS
 from wasmllm.sql.pool import IDLE_WORKERS
 
@@ -233,6 +234,11 @@ def descriptors(process):
     return process.num_fds() - sum(file.path.endswith(".db") for file in process.open_files())
 
 
+def store_connections(process):
+    """Each has its log open. How many are kept idle depends on how requests have overlapped."""
+    return sum(file.path.endswith("key_value.db-wal") for file in process.open_files())
+
+
 def has_clients(host):
     """An app's requests to itself leave connections for reuse, until the server closes them."""
     connections = host.processes()[0].net_connections()
@@ -253,10 +259,12 @@ def resources(host):
     for tenant in WEIGHTS:  # The next request finds them dead, and leaves one.
         assert host.ask(tenant, WARMING[0])[0] == 200
     eventually(host.is_idle)
+    stores = host.total(store_connections)
+    assert len(WEIGHTS) <= stores <= len(WEIGHTS) * (1 + IDLE_CONNECTIONS)
     return {
         "processes": len(host.processes()),
         "threads": host.total(psutil.Process.num_threads),
-        "descriptors": host.total(descriptors),
+        "descriptors": host.total(descriptors) - stores,
         "MiB": host.held_mib() - host.wiped_mib(),
     }
 
