@@ -1,16 +1,19 @@
 """Apps come and go while their host lives."""
 
 import gc
+import subprocess
+import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import pytest
 
 from tests.support.apps import STATE, write_manifest
+from tests.support.guests import ROOT
 from tests.support.upstream import upstream
 from tests.support.wat import SILENT, write_component
 from wasmllm.apps.deployment import Deployment, Settings
@@ -34,9 +37,13 @@ def config(tmp_path, monkeypatch):
     return load_runtime_config(tmp_path / "config.toml")
 
 
+def open_host(config):
+    return closing(Host(config.tables.limits, None, Ledgers(config)))
+
+
 @pytest.fixture
 def host(config):
-    with closing(Host(config.tables.limits, None, Ledgers(config))) as host:
+    with open_host(config) as host:
         yield host
 
 
@@ -64,26 +71,33 @@ def usage():
     gc.collect()
     process = psutil.Process()
     threads = [each for each in threading.enumerate() if "wasmllm-guest" not in each.name]
-    # A back end that other tests share opens a file of /proc for a moment, at each heartbeat.
-    descriptors = min(time.sleep(0.02) or process.num_fds() for _ in range(5))
-    return len(threads), descriptors, process.memory_info()
+    return len(threads), process.num_fds(), process.memory_info()
 
 
-def test_an_app_is_opened_called_and_closed_200_times_and_nothing_grows(tmp_path, config, host):
-    app, closed, usages = manifest(tmp_path), [], []
-    for number in range(1, 221):
-        with host.open(Deployment([app], config, Settings())) as [opened]:
-            assert count(opened).result() == number
-            assert len(host._sandbox.pooling_engines) == 1
-        if number % 20 == 0:
-            closed.append(opened)  # Closing must be enough, without the collector's help.
-        if number in (20, 220):
-            usages.append(usage())
+def open_call_and_close_200_times(folder):
+    config = load_runtime_config(Path(folder, "config.toml"))
+    app, closed, usages = manifest(Path(folder)), [], []
+    with open_host(config) as host:
+        for number in range(1, 221):
+            with host.open(Deployment([app], config, Settings())) as [opened]:
+                assert count(opened).result() == number
+                assert len(host._sandbox.pooling_engines) == 1
+            if number % 20 == 0:
+                closed.append(opened)  # Closing must be enough, without the collector's help.
+            if number in (20, 220):
+                usages.append(usage())
     (threads, descriptors, before), (threads_after, descriptors_after, after) = usages
     assert threads_after <= threads
     assert descriptors_after <= descriptors
     assert after.rss - before.rss < 4 << 20
     assert after.vms - before.vms < 1 << 30  # One pool reserves 24 GiB.
+
+
+@pytest.mark.usefixtures("config")
+def test_an_app_is_opened_called_and_closed_200_times_and_nothing_grows(tmp_path):
+    # In a process of its own: this one's size depends on what other tests have left in it.
+    program = f"import {__name__} as tests; tests.open_call_and_close_200_times({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def test_closing_an_app_ends_its_connections_and_their_thread(tmp_path, config, host):

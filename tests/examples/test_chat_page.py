@@ -1,9 +1,10 @@
 """`wasmllm new` in each language, `wasmllm up`, and the page in a real browser."""
 
-import itertools
 import json
+import queue
 import re
 import shutil
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -16,13 +17,6 @@ from tests.support.remote import DONE, USAGE, delta
 from tests.support.server import serve, start
 from tests.support.typescript import typescript_guest
 
-RECORD_ANSWER = """() => {
-    window.seen = [];
-    new MutationObserver(() => {
-        const text = document.querySelector(".assistant:last-child .text")?.textContent;
-        if (text && text !== seen.at(-1)) seen.push(text);
-    }).observe(document.body, {childList: true, subtree: true});
-}"""
 STORY = "Write a very long story about a lighthouse, in ten chapters."
 
 
@@ -63,20 +57,41 @@ def letters(text):
     return re.sub(r"[^a-zA-Z]", "", text)
 
 
-def test_words_appear_one_after_another_and_the_conversation_is_kept(page):
-    page.evaluate(RECORD_ANSWER)
+@contextmanager
+def answered_by(script, folder, tab):
+    """Opens the page of an app whose model says what the script does."""
+    with mock_server(script) as model:
+        config = folder / "remote.toml"
+        config.write_text(f'[models.llama2-chat.remote]\nurl = "{model.url}"\napi_type = "open_ai"')
+        with serve(folder, "--runtime-config-file", config) as server:
+            tab.goto(server.url)
+            yield
+
+
+@pytest.mark.usefixtures("server")  # It builds the app.
+def test_each_word_appears_before_the_model_says_the_next(folder, tab):
+    words, said = ["The", " sea", " is", " wide", " and", " deep."], queue.SimpleQueue()
+    with answered_by(stream(source=iter(said.get, None)), folder, tab):
+        reply = send(tab, "Describe the sea.")
+        for count, word in enumerate(words, 1):
+            said.put(delta(content=word))
+            expect(reply.locator(".text")).to_have_text("".join(words[:count]))
+        for event in (delta("stop"), USAGE, DONE, None):
+            said.put(event)
+        expect(reply.locator(".note")).to_contain_text("tokens")
+
+
+def test_the_conversation_is_kept(page):
     reply = send(page, "Describe the sea in two sentences.")
     expect(reply.locator(".note")).to_contain_text("tokens")
-    seen = [letters(text) for text in page.evaluate("seen")]
-    assert len(seen) >= 5
-    assert all(later.startswith(earlier) for earlier, later in itertools.pairwise(seen))
+    assert (shown := letters(reply.locator(".text").text_content()))
 
     with page.expect_request("**/api/chat") as asked:
         send(page, "Thanks")
     first, answer, last = (each["content"] for each in asked.value.post_data_json["messages"])
     assert (first, letters(answer), last) == (
         "Describe the sea in two sentences.",
-        seen[-1],
+        shown,
         "Thanks",
     )
 
@@ -138,21 +153,16 @@ def test_a_worker_that_dies_is_not_blamed_on_the_connection(page, server):
     expect(reply.locator(".text")).not_to_be_empty()
 
 
-def test_a_models_thought_is_folded_away(folder, server, tab):
+@pytest.mark.usefixtures("server")
+def test_a_models_thought_is_folded_away(folder, tab):
     said = [
         delta(reasoning_content="Two and "),
         delta(reasoning_content="two."),
         delta(content="4"),
     ]
-    with mock_server(stream(*said, delta("stop"), USAGE, DONE)) as thinker:
-        config = folder / "remote.toml"
-        config.write_text(
-            f'[models.llama2-chat.remote]\nurl = "{thinker.url}"\napi_type = "open_ai"'
-        )
-        with serve(folder, "--runtime-config-file", config) as other:
-            tab.goto(other.url)
-            reply = send(tab, "2 + 2?")
-            expect(reply.locator(".note")).to_contain_text("tokens")
+    with answered_by(stream(*said, delta("stop"), USAGE, DONE), folder, tab):
+        reply = send(tab, "2 + 2?")
+        expect(reply.locator(".note")).to_contain_text("tokens")
     expect(reply.locator(".text")).to_have_text("4")
     expect(reply.get_by_text("Two and two.")).to_be_hidden()
     reply.get_by_text("Thought").click()
