@@ -7,7 +7,7 @@
 #include "tasks.h"
 
 BEGIN_TARGET("avx2,fma,f16c")
-#define STREAM_LOCALITY 0 /* Weights that are read once then leave the larger caches alone. */
+#define STREAMS_PAST_CACHES true
 #define SIGNED_WEIGHTS 1
 #define NARROW_SUMS 1
 #include "x86.h"

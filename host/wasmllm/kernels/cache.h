@@ -42,6 +42,16 @@ INLINE void store_head(uint8_t *page, int slot, const int16_t *numbers, int size
     }
 }
 
+/* The 16-bit values of an even slot and the next, which fill whole lines between them. */
+INLINE void store_value_pair(uint8_t *page, int slot, const int16_t *restrict even,
+                             const int16_t *restrict odd, int size) {
+    for (int strip = 0; strip < size; strip += PAGE) {
+        int16_t *restrict line = (int16_t *)page + (strip + slot) * PAGE;
+        for (int i = 0; i < PAGE; i++)
+            line[2 * i] = even[strip + i], line[2 * i + 1] = odd[strip + i];
+    }
+}
+
 /* One head's keys or values, for up to LANES rows. They mostly share a page. */
 INLINE void store_heads(const struct task *task, int first, int count, int head, bool is_key,
                         int bits) {
@@ -61,7 +71,11 @@ INLINE void store_heads(const struct task *task, int first, int count, int head,
         int slot = row->keys[POSITION] % PAGE, id = row->pages[row->keys[POSITION] / PAGE];
         uint8_t *page = page_of(&cache, is_key ? cache.keys : cache.values, head, id);
         page_scales(&cache, page)[slot] = scales[i];
-        store_head(page, slot, numbers[i], size, is_key, bits);
+        bool is_paired = slot % 2 == 0 && i + 1 < count && row[1].pages == row->pages;
+        if (is_paired && !is_key && bits == 16) {
+            store_value_pair(page, slot, numbers[i], numbers[i + 1], size);
+            page_scales(&cache, page)[slot + 1] = scales[++i];
+        } else store_head(page, slot, numbers[i], size, is_key, bits);
     }
 }
 

@@ -6,10 +6,13 @@
 #include "output.h"
 
 /* In each plane. Any further gets in the way of the processor's own prefetcher. */
-enum { STREAM_AHEAD_BYTES = 256 };
+#ifndef STREAM_AHEAD_BYTES
+#define STREAM_AHEAD_BYTES 256
+#endif
 
-#ifndef STREAM_LOCALITY
-#define STREAM_LOCALITY 3
+/* Whether weights that are read once leave the larger caches to what runs between steps. */
+#ifndef STREAMS_PAST_CACHES
+#define STREAMS_PAST_CACHES false
 #endif
 
 /* Whether the next panels go into the nearest cache, though the present ones fill it. */
@@ -44,22 +47,26 @@ INLINE const uint8_t *weights_line(const struct tile *tile, size_t block, int qu
 }
 
 INLINE void prefetch_weights(const struct tile *tile, size_t block, int bits) {
-#define AHEAD(line) (const void *)(tile->ahead + line_offset(tile->plane_bytes, at, line, bits))
+#define FETCH(most, locality)                                                              \
+    UNROLLED (int line = 0; line < (most); line++) {                                       \
+        uintptr_t address = tile->ahead + line_offset(tile->plane_bytes, at, line, bits);  \
+        if (line < tile->planes * bits / PLANES)                                           \
+            __builtin_prefetch((const void *)address, 0, locality);                        \
+    }
     UNROLLED (int panel = 0; panel < TILE_PANELS; panel++) {
         size_t at = panel * tile->blocks + block;
-        if (tile->planes == PLANES) {
-            UNROLLED (int line = 0; line < bits; line++)
-                __builtin_prefetch(AHEAD(line), 0, STREAM_LOCALITY);
+        if (tile->planes == PLANES && STREAMS_PAST_CACHES) {
+            FETCH(bits, 0)
+        } else if (tile->planes == PLANES) {
+            FETCH(bits, 3)
         } else if (tile->planes && FETCHES_NEAR) {
             at = block * TILE_PANELS + panel; /* One run in each plane, not one in each panel. */
-            UNROLLED (int line = 0; line < bits / 2; line++)
-                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 3);
+            FETCH(bits / 2, 3)
         } else if (tile->planes) {
-            UNROLLED (int line = 0; line < bits / 2; line++)
-                if (line < tile->planes * bits / PLANES) __builtin_prefetch(AHEAD(line), 0, 1);
+            FETCH(bits / 2, 1)
         }
     }
-#undef AHEAD
+#undef FETCH
 }
 
 static void multiply_any_tile(const struct tile *tile, int rows, int bits) {

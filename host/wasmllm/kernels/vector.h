@@ -164,14 +164,19 @@ INLINE floats gelu(floats x) {
     return multiply_add(-size, decay(series), maximum(x, splat(0)));
 }
 
+INLINE floats activated(floats x, enum activation activation) {
+    if (activation == SILU) return x * logistic(x);
+    if (activation == GELU) return gelu(x);
+    if (activation == GELU_TANH) return x * logistic(x * (1.59576912f + 0.0713548163f * x * x));
+    if (activation == RELU) return maximum(splat(0), x); /* This order keeps a NaN. */
+    return 2.0f * logistic(2.0f * x) - 1.0f;
+}
+
+/* A loop for each, so that its constants stay in registers. */
 static void activate(float *values, int count, enum activation activation) {
-    for (int i = 0; i < count; i += LANES) {
-        floats x = load(values + i);
-        if (activation == SILU) x *= logistic(x);
-        if (activation == GELU) x = gelu(x);
-        if (activation == GELU_TANH) x *= logistic(x * (1.59576912f + 0.0713548163f * x * x));
-        if (activation == RELU) x = maximum(splat(0), x); /* This order keeps a NaN. */
-        if (activation == TANH) x = 2.0f * logistic(2.0f * x) - 1.0f;
-        store(values + i, x);
-    }
+#define CASE(kind)                                                      \
+    for (int i = 0; activation == kind && i < count; i += LANES)        \
+        store(values + i, activated(load(values + i), kind));
+    CASE(SILU) CASE(GELU) CASE(GELU_TANH) CASE(RELU) CASE(TANH)
+#undef CASE
 }
