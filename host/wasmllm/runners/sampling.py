@@ -51,8 +51,8 @@ def best_tokens(logits: Logits, count: int) -> Ids:
     # over the vocabulary where a partition takes ten times as long.
     lanes = whole and count <= _LANES // 4
     peaks = logits[:whole].reshape(-1, _LANES).max(axis=0) if lanes else logits
-    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    ids: Ids = (logits >= np.partition(peaks, -count)[-count]).nonzero()[0]
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
 def _in_order(logits: Logits) -> Ids:
@@ -78,7 +78,7 @@ def _sample(logits: Logits, sampling: Sampling) -> int:
     if sampling.draw is None:
         return token
     ids, weights = _shortlist(logits, peak, sampling.options)
-    cumulative = np.cumsum(weights, dtype=np.float64)
+    cumulative = weights.cumsum(dtype=np.float64)
     token = int(cumulative.searchsorted(sampling.draw * cumulative[-1], "right"))
     return token if ids is None else int(ids[token])
 
@@ -109,23 +109,24 @@ def _shortlist(logits: Logits, peak: np.float32, options: Options) -> tuple[Ids 
     with np.errstate(over="ignore"):
         weights: Logits = np.exp(((logits if ids is None else logits[ids]) - peak) * scale)
     if options.top_p < 1:
-        kept = _nucleus(weights, options.top_p)
-        ids, weights = (kept if ids is None else ids[kept]), weights[kept]
+        target = options.top_p * float(weights.sum())
+        if ids is None:
+            weights = weights[ids := _heaviest(weights, target)]
+        count = weights.cumsum(dtype=np.float64).searchsorted(target) + 1
+        ids, weights = ids[:count], weights[:count]
     if options.min_p > 0:
         kept = np.flatnonzero(weights >= options.min_p)
         ids, weights = (kept if ids is None else ids[kept]), weights[kept]
     return ids, weights
 
 
-def _nucleus(weights: Logits, share: float) -> Ids:
-    """The fewest, heaviest entries that hold `share` of the weight. Most need no full sort."""
-    target = share * float(weights.sum())
-    for count in (*_NUCLEUS_GUESSES, len(weights)):
+def _heaviest(weights: Logits, target: float) -> Ids:
+    """Enough entries to weigh `target` together, heaviest first. Most need no full sort."""
+    for count in _NUCLEUS_GUESSES:
         ids = best_tokens(weights, count)
-        cumulative = np.cumsum(weights[ids], dtype=np.float64)
-        if cumulative[-1] >= target:
-            break
-    return ids[: cumulative.searchsorted(target) + 1]
+        if weights[ids].sum(dtype=np.float64) >= target:
+            return ids
+    return _in_order(weights)
 
 
 def inverse_temperature(options: Options) -> float:
