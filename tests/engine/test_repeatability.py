@@ -99,3 +99,14 @@ def test_with_speculation():
     plain, quick = (Driver(MODELS["smol"](), speculate=on) for on in (False, True))
     assert plain.run(quoting) == quick.run(quoting)
     assert quick.steps < plain.steps
+
+
+def test_working_ahead_changes_nothing_and_waits_for_a_first_request(model, alone):
+    driver, worked = Driver(model(), max_batch_prefill_tokens=7), 0
+    assert not driver.engine.work_ahead()
+    number = driver.submit(SUBJECT)
+    while driver.engine.has_work:
+        driver.step()
+        worked += sum(iter(driver.engine.work_ahead, False))
+    assert worked
+    assert driver.result(number) == alone

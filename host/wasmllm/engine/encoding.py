@@ -123,6 +123,9 @@ class EncoderEngine:
         self._sizes.end_step(self._clock() - began)
         return events
 
+    def work_ahead(self) -> bool:
+        return False
+
     @property
     def stats(self) -> ModelStatus:
         running = sum(bool(job.rows) for job in self._jobs.values())

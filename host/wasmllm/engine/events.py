@@ -40,6 +40,9 @@ class Engine(Protocol[Prepared]):
 
     def step(self) -> list[Event]: ...
 
+    def work_ahead(self) -> bool:
+        """While it has no work: do a little that will speed up the next. False if there is none."""
+
     @property
     def stats(self) -> ModelStatus:
         """With the fields that an engine knows; the host fills in the rest."""

@@ -146,6 +146,10 @@ class GeneratorEngine:
             self._sizes.end_step(seconds)
         return events
 
+    def work_ahead(self) -> bool:
+        untouched = self._pool.untouched
+        return untouched > 0 and self._runner.touch_ahead(untouched)
+
     @property
     def stats(self) -> ModelStatus:
         scheduler = self._scheduler

@@ -64,8 +64,9 @@ class PagePool:
 
     def __init__(self, total: int, copy_page: Callable[[int, int], None]) -> None:
         self.total = total
+        self.untouched = 0
+        """The first page that has never been given out. Nor has any after it."""
         self._copy_page = copy_page
-        self._untouched = 0
         self._free: list[int] = []
         # Oldest first. Tables let go from their end, so a page comes before its parent.
         self._idle: OrderedDict[_CachedPage | PageTable, None] = OrderedDict()
@@ -80,7 +81,7 @@ class PagePool:
     @property
     def occupied(self) -> int:
         """Pages that hold KV, for a sequence or for the cache."""
-        return self._untouched - len(self._free)
+        return self.untouched - len(self._free)
 
     def grow(self, table: PageTable, length: int) -> bool:
         """Give the table pages for `length` positions: all of them, or none."""
@@ -196,9 +197,9 @@ class PagePool:
 
     def _take(self) -> int:
         while not self._free:
-            if self._untouched < self.total:
-                self._untouched += 1
-                return self._untouched - 1
+            if self.untouched < self.total:
+                self.untouched += 1
+                return self.untouched - 1
             if isinstance(oldest := next(iter(self._idle)), PageTable):
                 self.release(oldest, ())
             else:

@@ -156,6 +156,8 @@ class _Worker:
 
     def _wait(self) -> _Item:
         """For the next item, or until there is something to do about adapters."""
+        while self._inbox.empty() and self._engine.work_ahead():
+            pass
         seconds = max(0.0, self._adapters.due - time.monotonic())
         with contextlib.suppress(Empty):
             return self._inbox.get(timeout=None if seconds == math.inf else seconds)

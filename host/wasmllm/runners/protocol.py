@@ -118,7 +118,7 @@ class Runner(Protocol):
     """Whether logits have the same bits whatever the batch, chunking and thread count."""
 
     def reserve(self, pages: int) -> None:
-        """Called once. Memory is taken only as pages are first written; low ids are used first."""
+        """Called once. Memory is taken only as pages are first touched; low ids are used first."""
 
     def forward(self, steps: Sequence[Step]) -> ArrayLike:
         """Store the steps' KV and return their wanted logits, in order: [rows, vocabulary].
@@ -134,6 +134,13 @@ class Runner(Protocol):
         """
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def touch_ahead(self, untouched: int) -> bool:
+        """Take the memory of one of the pages from `untouched` on, which no step has written yet.
+
+        False if enough of them have theirs.
+        """
+        return False
 
     def release(self, sequence: int) -> None:
         """Drop whatever is kept for a sequence outside its pages."""

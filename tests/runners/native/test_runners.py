@@ -17,6 +17,7 @@ from wasmllm.errors import ModelError
 from wasmllm.kernels import interface
 from wasmllm.kernels.library import CHOICE_VARIABLE, instruction_sets
 from wasmllm.runners import native
+from wasmllm.runners.native import runners
 from wasmllm.runners.native.runners import PASS_ROWS
 from wasmllm.runners.protocol import PAGE_SIZE, EncoderInput, Step
 from wasmllm.store.directory import read_directory
@@ -87,6 +88,21 @@ def test_a_copied_page_continues_as_its_original_would(cache):
     runner.copy_page(1, 77)
     runner.forward([Step(1, random_tokens(16, seed=1), 16, [0, 1], 0)])
     assert np.array_equal(runner.forward([Step(2, tokens[25:], 25, [0, 77], 5)]), expected[25:])
+
+
+@pytest.mark.parametrize(
+    ("pages", "room", "expected"), [(PAGES, 1000, 1024 // PAGE_SIZE), (PAGES, 5, 5), (9, 1000, 7)]
+)
+def test_pages_are_touched_ahead_within_bounds_and_never_once_written(
+    monkeypatch, pages, room, expected
+):
+    runner, tokens = generator.__wrapped__(), random_tokens(30)
+    monkeypatch.setattr(runners, "AHEAD_BYTES", room * runner.page_bytes)
+    runner.reserve(pages)
+    logits = whole(runner, tokens)
+    assert len(list(iter(lambda: runner.touch_ahead(2), False))) == expected
+    assert np.array_equal(runner.forward([Step(0, tokens[29:], 29, [0, 1], 1)]), logits[29:])
+    assert len(list(iter(lambda: runner.touch_ahead(3), False))) == (pages == PAGES)
 
 
 def test_an_8_bit_cache_takes_little_more_than_half():

@@ -20,6 +20,9 @@ from wasmllm.store.directory import ModelDirectory
 
 PASS_ROWS = 512
 """Tokens in one call of the kernels. More would be no faster, and would take more memory."""
+AHEAD_TOKENS, AHEAD_BYTES = 1024, 32 << 20
+"""The most KV whose memory is taken before it is needed. In a virtual machine, the first write to
+a token's KV can take a tenth as long as computing it."""
 
 
 class NativeGenerator(Runner):
@@ -46,6 +49,16 @@ class NativeGenerator(Runner):
 
     def reserve(self, pages: int) -> None:
         self._executable = self._build(rows=PASS_ROWS, pages=pages)
+        self._touched = 0
+
+    def touch_ahead(self, untouched: int) -> bool:
+        cache, page = self._executable.cache, max(self._touched, untouched)
+        ahead = min(AHEAD_TOKENS // PAGE, AHEAD_BYTES // self.page_bytes)
+        if page >= min(untouched + ahead, cache.shape[3]):
+            return False
+        cache[:, :, :, page] = 0
+        self._touched = page + 1
+        return True
 
     def forward(self, steps: Sequence[Step]) -> NDArray[np.float32]:
         if any(not 0 <= step.logits <= len(step.tokens) for step in steps):
