@@ -43,12 +43,12 @@ INLINE void store_head(uint8_t *page, int slot, const int16_t *numbers, int size
 }
 
 /* The 16-bit values of an even slot and the next, which fill whole lines between them. */
-INLINE void store_value_pair(uint8_t *page, int slot, const int16_t *restrict even,
-                             const int16_t *restrict odd, int size) {
-    for (int strip = 0; strip < size; strip += PAGE) {
-        int16_t *restrict line = (int16_t *)page + (strip + slot) * PAGE;
-        for (int i = 0; i < PAGE; i++)
-            line[2 * i] = even[strip + i], line[2 * i + 1] = odd[strip + i];
+INLINE void store_value_pair(uint8_t *page, int slot, const int16_t *even, const int16_t *odd,
+                             int size) {
+    for (int i = 0; i < DIVIDE_UP(size, PAGE) * PAGE; i += LANES) {
+        words pairs = load_shorts(even + i) | load_shorts(odd + i) << 16;
+        int first = (i / PAGE * PAGE + slot) * PAGE + 2 * (i % PAGE);
+        memcpy(page + 2 * first, &pairs, sizeof pairs);
     }
 }
 

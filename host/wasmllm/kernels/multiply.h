@@ -130,7 +130,10 @@ static void add_remainders(const struct task *task, int panel, int first_row, in
         size_t first = (size_t)(first_row + row) * multiply->matrix.blocks;
         multiply_pair(&multiply->matrix, panel, multiply->remainders + first, count, more, none);
         for (int part = 0; part < PAIR; part++)
-            for (int i = 0; i < count * PANEL; i++) sums[part][row * PANEL + i] += more[part][i];
+            for (int i = 0; i < count * PANEL; i += LANES) {
+                float *sum = sums[part] + row * PANEL + i;
+                store(sum, load(sum) + load(more[part] + i));
+            }
         if (!lost) continue;
         multiply_pair(lost, panel, multiply->input + first, count, more, none);
         for (int part = 0; part < PAIR; part++)

@@ -7,10 +7,7 @@
 INLINE floats load_number(const void *table, size_t index, enum number_format format) {
     if (format == FLOAT32) return load((const float *)table + index);
     if (format == FLOAT16) return load_halves((const uint16_t *)table + index);
-    words bits;
-    UNROLLED (int lane = 0; lane < LANES; lane++)
-        bits[lane] = ((const uint16_t *)table)[index + lane];
-    return (floats)(bits << 16);
+    return (floats)(load_shorts((const uint16_t *)table + index) << 16);
 }
 
 static int ordinal(const struct row *row, int padding_token) {

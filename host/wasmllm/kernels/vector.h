@@ -129,6 +129,13 @@ INLINE floats square_roots(floats x) {
 
 INLINE floats nearest(floats x) { return x + ROUNDER - ROUNDER; }
 
+/* Their bits, in the low half of each lane. */
+INLINE words load_shorts(const void *source) {
+    shorts bits;
+    memcpy(&bits, source, sizeof bits);
+    return __builtin_convertvector(bits, words);
+}
+
 INLINE void store_shorts(int16_t *target, floats value) {
     shorts rounded = __builtin_convertvector((words)(value + ROUNDER), shorts);
     memcpy(target, &rounded, sizeof rounded);
