@@ -12,7 +12,7 @@ BEGIN_TARGET("prfchw,avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni
 #define TILE_PANELS 2
 #define TILE_QUERIES 8
 #define TILE_STRIPS 2
-#define IS_AMD __builtin_cpu_is("amd") /* These were timed on Zen 5, and the defaults on Ice Lake. */
+#define IS_AMD __builtin_cpu_is("amd") /* Timed on Zen 5, and the defaults on Ice Lake. */
 #define FETCHES_NEAR IS_AMD
 #define STREAMS_PAST_CACHES IS_AMD
 #define STREAM_AHEAD_BYTES (IS_AMD ? 1024 : 256)

@@ -1,10 +1,11 @@
 /* Persistent threads. Each claims work from a stretch of its own, and then from the others'.
  *
  * So a thread mostly goes on where it stopped, with the weights that it has fetched ahead.
- * Nobody waits for a thread that has claimed nothing, and a wait soon turns from spinning into
- * sleep. So a pool that shares its cores with guests or other models loses little.
+ * Nobody waits for a thread that has claimed nothing, and one that waits offers its core to others.
+ * So a pool that shares its cores with guests or other models loses little.
  */
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,12 @@
 
 #include "tasks.h"
 
-enum { SPIN_NANOSECONDS = 100000, STACK_BYTES = 1 << 20 };
+enum { STACK_BYTES = 1 << 20 };
+
+/* A thread sleeps only after this long, which outlasts the gap between a model's steps: an idle
+ * core is slow to wake. A helper yields from the start, so that whatever else wants its core runs
+ * while it has claimed nothing. The caller first spins, since its wait is nearly always short. */
+enum { AWAKE_NANOSECONDS = 1500000, CALLER_SPIN_NANOSECONDS = 100000 };
 
 struct event {
     pthread_cond_t condition;
@@ -62,13 +68,17 @@ static bool has_happened(struct pool *pool, struct event *event, unsigned seen) 
     return event == &pool->posted ? pool->posts != seen : !pool->unfinished;
 }
 
-static void await(struct pool *pool, struct event *event, unsigned seen) {
-    int64_t deadline = 0;
+static void await(struct pool *pool, struct event *event, unsigned seen, int64_t spin) {
+    int64_t began = 0;
     for (int spins = 1; !has_happened(pool, event, seen); spins++) {
         relax();
         if (spins % 64) continue;
-        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
-        if (nanoseconds() < deadline) continue;
+        if (!began) began = nanoseconds();
+        int64_t waited = nanoseconds() - began;
+        if (waited < AWAKE_NANOSECONDS) {
+            if (waited >= spin) sched_yield();
+            continue;
+        }
         pthread_mutex_lock(&pool->lock);
         event->sleepers++;
         while (!has_happened(pool, event, seen)) pthread_cond_wait(&event->condition, &pool->lock);
@@ -116,7 +126,7 @@ static void *help(void *argument) {
     struct pool *pool = own->pool;
     for (unsigned seen = pool->posts; !pool->closing; seen = pool->posts) {
         take_part(pool, own - pool->stretches);
-        await(pool, &pool->posted, seen);
+        await(pool, &pool->posted, seen, 0);
     }
     return NULL;
 }
@@ -138,7 +148,7 @@ void pool_run(struct pool *pool, work_function *work, const void *task, int unit
     }
     unsigned seen = post(pool);
     take_part(pool, 0);
-    await(pool, &pool->finished, seen);
+    await(pool, &pool->finished, seen, CALLER_SPIN_NANOSECONDS);
 }
 
 struct pool *pool_create(int threads) {
