@@ -40,6 +40,8 @@ from wasmllm.models.translation import translate
 log = logging.getLogger("wasmllm.worker")
 
 _SWITCH_SECONDS = 0.001
+_QUIET_SECONDS = 0.03
+"""Working ahead any sooner would take a core from the last answer, or from a call that follows."""
 _STACK_BYTES = 8 << 20
 
 
@@ -156,12 +158,18 @@ class _Worker:
 
     def _wait(self) -> _Item:
         """For the next item, or until there is something to do about adapters."""
-        while self._inbox.empty() and self._engine.work_ahead():
-            pass
-        seconds = max(0.0, self._adapters.due - time.monotonic())
+        due = self._adapters.due
         with contextlib.suppress(Empty):
-            return self._inbox.get(timeout=None if seconds == math.inf else seconds)
+            return self._next(until=min(due, time.monotonic() + _QUIET_SECONDS))
+        while self._inbox.empty() and time.monotonic() < due and self._engine.work_ahead():
+            pass
+        with contextlib.suppress(Empty):
+            return self._next(until=due)
         return None
+
+    def _next(self, until: float) -> _Item:
+        seconds = max(0.0, until - time.monotonic())
+        return self._inbox.get(timeout=None if seconds == math.inf else seconds)
 
     def _admit(self) -> list[Event]:
         """Hand the engine the requests whose adapters have arrived."""
