@@ -9,6 +9,9 @@ from typing import Literal, TypeVar
 
 T = TypeVar("T")
 
+SETTLING_SECONDS = 0.25
+"""Our host works on for a moment after it has answered, which must not slow the next side."""
+
 
 @dataclass(frozen=True)
 class Share:
@@ -73,6 +76,7 @@ class Bench:
         turns = list(zip(sides, samples, strict=True))
         for _ in range(self.rounds):
             for side, taken in turns:
+                time.sleep(SETTLING_SECONDS)
                 taken.append(side())
             turns.reverse()
         return samples

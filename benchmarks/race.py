@@ -1,7 +1,6 @@
 """Our rate beside the fastest of several peers, and beside the machine's limit."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 
 from benchmarks.harness import Bench, Result, Share
@@ -10,8 +9,6 @@ Rate = Callable[[], float]
 
 CONTENDING = 0.6
 """A peer that reaches less of the fastest one's rate is not timed again."""
-SETTLING_SECONDS = 0.25
-"""Our host works on for a moment after it has answered, which must not lower the limit."""
 
 
 def race(
@@ -25,13 +22,8 @@ def race(
 ) -> Result:
     rates = {name: peer() for name, peer in peers.items()}
     names = contenders(rates)
-
-    def when_quiet() -> float:
-        time.sleep(SETTLING_SECONDS)
-        return limit[1]()
-
     mine, allowed, *theirs = bench.take_turns(
-        ours, when_quiet, *(peers[name] for name in names), warm_up=False
+        ours, limit[1], *(peers[name] for name in names), warm_up=False
     )
     samples = dict(zip(names, theirs, strict=True))
     rates |= {name: statistics.median(taken) for name, taken in samples.items()}

@@ -87,10 +87,10 @@ def open_call_and_close_200_times(folder):
             if number in (20, 220):
                 usages.append(usage())
     (threads, descriptors, before), (threads_after, descriptors_after, after) = usages
-    assert threads_after <= threads
-    assert descriptors_after <= descriptors
-    assert after.rss - before.rss < 4 << 20
-    assert after.vms - before.vms < 1 << 30  # One pool reserves 24 GiB.
+    assert threads_after <= threads, usages
+    assert descriptors_after <= descriptors, usages
+    assert after.rss - before.rss < 4 << 20, usages
+    assert after.vms - before.vms < 1 << 30, usages  # One pool reserves 24 GiB.
 
 
 @pytest.mark.usefixtures("config")

@@ -101,12 +101,8 @@ def test_with_speculation():
     assert quick.steps < plain.steps
 
 
-def test_working_ahead_changes_nothing_and_waits_for_a_first_request(model, alone):
-    driver, worked = Driver(model(), max_batch_prefill_tokens=7), 0
+def test_nothing_is_worked_ahead_before_a_first_request(model):
+    driver = Driver(model())
     assert not driver.engine.work_ahead()
-    number = driver.submit(SUBJECT)
-    while driver.engine.has_work:
-        driver.step()
-        worked += sum(iter(driver.engine.work_ahead, False))
-    assert worked
-    assert driver.result(number) == alone
+    driver.run(stranger(0, 1))
+    assert driver.engine.work_ahead()

@@ -70,6 +70,7 @@ class Driver:
     def step(self, read=True):
         self.steps += 1
         self._record(self.engine.step(), read)
+        self.engine.work_ahead()  # It must be harmless between any two steps.
 
     def finish(self):
         while self.engine.has_work:

@@ -62,6 +62,10 @@ class LedgerRunner:
     def copy_page(self, source, target):
         self.slots[target] = self.slots[source]
 
+    def touch_ahead(self, untouched):
+        self.slots[untouched:] = -1
+        return False
+
     def release(self, sequence):
         self.live.discard(sequence)
 

@@ -12,10 +12,10 @@ BEGIN_TARGET("prfchw,avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni
 #define TILE_PANELS 2
 #define TILE_QUERIES 8
 #define TILE_STRIPS 2
-#define IS_AMD __builtin_cpu_is("amd") /* Timed on Zen 5, and the defaults on Ice Lake. */
-#define FETCHES_NEAR IS_AMD
-#define STREAMS_PAST_CACHES IS_AMD
-#define STREAM_AHEAD_BYTES (IS_AMD ? 1024 : 256)
+/* How weights are fetched was tuned on Zen 5 for AMD, and on Ice Lake for the rest. */
+#define FETCHES_NEAR __builtin_cpu_is("amd")
+#define STREAMS_PAST_CACHES __builtin_cpu_is("amd")
+#define STREAM_AHEAD_BYTES (__builtin_cpu_is("amd") ? 1024 : 256)
 #include "operations.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -75,9 +75,7 @@ INLINE void unpack(struct unpacked *w, const struct kept_panel *panel, size_t bl
     const uint16_t *factors = panel->factors + block / SUPER_BLOCK * 2 * PANEL + row;
     floats factor = load_halves(factors);
     w->unit = -load_halves(factors + PANEL);
-    shorts stored;
-    memcpy(&stored, steps, sizeof stored);
-    words both = __builtin_convertvector(stored, words);
+    words both = load_shorts(steps);
     integers first = (integers)(both << 24) >> 24;
     integers second = (integers)(both << 16) >> 24;
     if (shape == WHOLE_BLOCKS) {

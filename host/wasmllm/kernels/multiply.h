@@ -5,7 +5,7 @@
 #include "low_rank.h"
 #include "output.h"
 
-/* In each plane. Any further gets in the way of the processor's own prefetcher. */
+/* In each plane. Too far gets in the way of the processor's own prefetcher. */
 #ifndef STREAM_AHEAD_BYTES
 #define STREAM_AHEAD_BYTES 256
 #endif

@@ -91,18 +91,21 @@ def test_a_copied_page_continues_as_its_original_would(cache):
 
 
 @pytest.mark.parametrize(
-    ("pages", "room", "expected"), [(PAGES, 1000, 1024 // PAGE_SIZE), (PAGES, 5, 5), (9, 1000, 7)]
+    ("pages", "room", "ahead"), [(PAGES, 1000, 1024 // PAGE_SIZE), (PAGES, 5, 5), (9, 1000, 7)]
 )
-def test_pages_are_touched_ahead_within_bounds_and_never_once_written(
-    monkeypatch, pages, room, expected
-):
-    runner, tokens = generator.__wrapped__(), random_tokens(30)
+def test_only_the_next_pages_are_touched_ahead_and_each_once(monkeypatch, pages, room, ahead):
+    def touched(untouched):
+        cache = runner._executable.cache
+        cache[:] = 1
+        while runner.touch_ahead(untouched):
+            pass
+        return np.flatnonzero(~cache.any(axis=(0, 1, 2, 4))).tolist()
+
+    runner = generator.__wrapped__()
     monkeypatch.setattr(runners, "AHEAD_BYTES", room * runner.page_bytes)
     runner.reserve(pages)
-    logits = whole(runner, tokens)
-    assert len(list(iter(lambda: runner.touch_ahead(2), False))) == expected
-    assert np.array_equal(runner.forward([Step(0, tokens[29:], 29, [0, 1], 1)]), logits[29:])
-    assert len(list(iter(lambda: runner.touch_ahead(3), False))) == (pages == PAGES)
+    assert touched(2) == list(range(2, 2 + ahead))
+    assert touched(3) == ([2 + ahead] if pages == PAGES else [])
 
 
 def test_an_8_bit_cache_takes_little_more_than_half():
