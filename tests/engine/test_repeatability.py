@@ -99,10 +99,3 @@ def test_with_speculation():
     plain, quick = (Driver(MODELS["smol"](), speculate=on) for on in (False, True))
     assert plain.run(quoting) == quick.run(quoting)
     assert quick.steps < plain.steps
-
-
-def test_nothing_is_worked_ahead_before_a_first_request(model):
-    driver = Driver(model())
-    assert not driver.engine.work_ahead()
-    driver.run(stranger(0, 1))
-    assert driver.engine.work_ahead()

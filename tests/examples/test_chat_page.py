@@ -96,7 +96,7 @@ def test_the_conversation_is_kept(page):
     )
 
 
-def test_the_page_shows_words_before_the_answer_has_ended(page):
+def test_an_answer_can_be_stopped_while_its_words_appear(page):
     reply = send(page, STORY)
     # One step inside the page, so that the answer cannot end between looking and clicking.
     page.wait_for_function(

@@ -91,9 +91,10 @@ def test_a_copied_page_continues_as_its_original_would(cache):
 
 
 @pytest.mark.parametrize(
-    ("pages", "room", "ahead"), [(PAGES, 1000, 1024 // PAGE_SIZE), (PAGES, 5, 5), (9, 1000, 7)]
+    ("pages", "room", "end", "then"),
+    [(PAGES, 1000, 66, [66]), (PAGES, 5, 7, [7]), (9, 1000, 9, [])],
 )
-def test_only_the_next_pages_are_touched_ahead_and_each_once(monkeypatch, pages, room, ahead):
+def test_only_the_next_pages_are_touched_ahead_and_each_once(monkeypatch, pages, room, end, then):
     def touched(untouched):
         cache = runner._executable.cache
         cache[:] = 1
@@ -101,11 +102,11 @@ def test_only_the_next_pages_are_touched_ahead_and_each_once(monkeypatch, pages,
             pass
         return np.flatnonzero(~cache.any(axis=(0, 1, 2, 4))).tolist()
 
-    runner = generator.__wrapped__()
+    runner = native.load_generator(read_directory(tiny_model("llama")), "int8", "float16", 1)
     monkeypatch.setattr(runners, "AHEAD_BYTES", room * runner.page_bytes)
     runner.reserve(pages)
-    assert touched(2) == list(range(2, 2 + ahead))
-    assert touched(3) == ([2 + ahead] if pages == PAGES else [])
+    assert touched(2) == list(range(2, end))
+    assert touched(3) == then
 
 
 def test_an_8_bit_cache_takes_little_more_than_half():
